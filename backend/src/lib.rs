@@ -1,0 +1,1 @@
+//! Shardgate's connections to its shards.

@@ -1,0 +1,1 @@
+//! Shardgate's catalog and the Raft store that keeps it.

@@ -1,0 +1,1 @@
+//! Shardgate's migrator: moves, balancing and cluster-wide DDL.

@@ -1,0 +1,1 @@
+//! MongoDB wire messages, raw BSON and shard keys for Shardgate.

@@ -1,0 +1,1 @@
+//! Shardgate's router: the part that clients connect to.

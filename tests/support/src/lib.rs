@@ -1,0 +1,1 @@
+//! Real servers and Shardgate processes for tests and the benchmark.
