@@ -1,0 +1,72 @@
+//! Query filters that select or exclude key ranges exactly.
+//!
+//! Ordinary comparisons stop at a type's edge and follow the collation. These cross types, read
+//! missing as null and ignore collation. `mongod` refuses them in upserts and positional projections.
+
+use crate::{Array, Doc, Document, KeyPattern, KeyRange, array, doc};
+
+/// A filter for the documents whose keys are in none of `ranges`.
+///
+/// `collated` says that the command may run under a collation, which needs a slower form.
+pub fn outside<'a>(
+    pattern: &KeyPattern,
+    ranges: impl IntoIterator<Item = &'a KeyRange>,
+    collated: bool,
+) -> Document {
+    doc! { "$expr" => doc! { "$not" => [in_any(pattern, ranges, collated)] } }
+}
+
+/// A filter for the documents whose keys are in one of `ranges`.
+pub fn inside<'a>(
+    pattern: &KeyPattern,
+    ranges: impl IntoIterator<Item = &'a KeyRange>,
+    collated: bool,
+) -> Document {
+    doc! { "$expr" => in_any(pattern, ranges, collated) }
+}
+
+/// A filter for what both match. `filter`'s own fields stay at the top, where `$near` and `$text` need them.
+pub fn and(filter: Doc<'_>, extra: Doc<'_>) -> Document {
+    if extra.is_empty() {
+        return filter.to_document();
+    }
+    let mut both = filter.without(&[]);
+    // mongod takes a repeated top-level name as one more condition.
+    both.put("$and", [extra]).finish()
+}
+
+fn in_any<'a>(
+    pattern: &KeyPattern,
+    ranges: impl IntoIterator<Item = &'a KeyRange>,
+    collated: bool,
+) -> Document {
+    let key: Array = (pattern.fields().iter())
+        .map(|field| {
+            let value = format!("${}", field.path);
+            if field.hashed {
+                return doc! { "$toHashedIndexKey" => value };
+            }
+            // `$ifNull` would misplace BSON undefined.
+            let missing = doc! { "$eq" => array![doc! { "$type" => value }, "missing"] };
+            doc! { "$cond" => array![missing, crate::Value::NULL, value] }
+        })
+        .collect();
+    let by_bytes = collated && pattern.fields().iter().any(|field| !field.hashed);
+    let below = |bound: Doc<'_>| {
+        let bound = doc! { "$literal" => bound.values().collect::<Array>() };
+        if !by_bytes {
+            return doc! { "$lt" => array!["$$key", bound] };
+        }
+        // Binary values compare by length first; encoding both orders of the pair equalises it.
+        let encoded = |pair: Array| doc! { "$_internalKeyStringValue" => doc! { "input" => pair } };
+        doc! { "$lt" => [encoded(array!["$$key", bound]), encoded(array![bound, "$$key"])] }
+    };
+    let each: Array = (ranges.into_iter())
+        .map(|range| {
+            let from = (!range.min.is_min()).then(|| doc! { "$not" => [below(range.min.doc())] });
+            let until = (!range.max.is_max()).then(|| below(range.max.doc()));
+            doc! { "$and" => [from, until] }
+        })
+        .collect();
+    doc! { "$let" => doc! { "vars" => doc! { "key" => key }, "in" => doc! { "$or" => each } } }
+}
