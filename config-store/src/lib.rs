@@ -1,1 +1,4 @@
-//! Shardgate's catalog and the Raft store that keeps it.
+//! The catalog, the Raft group that keeps it, and the client that watches it.
+
+pub mod catalog;
+pub mod question;
