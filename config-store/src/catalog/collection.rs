@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use shardgate_protocol::{Code, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result};
+use shardgate_protocol::{Code, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result, Value};
 
-use super::{Catalog, Chunk, ChunkMap, Hidden, Move, Version};
+use super::{Catalog, Chunk, ChunkMap, Hidden, Move, ShardName, Version};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collection {
@@ -23,19 +23,115 @@ pub struct Collection {
     pub moves: Vec<Move>,
     /// When an owner or a hidden range last changed.
     pub placed_at: Version,
+    pub balancing: Balancing,
+}
+
+/// What the balancer may do with a collection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Balancing {
+    /// `noBalance`: no automatic moves.
+    pub off: bool,
+    /// `setAllowMigrations: false`: no moves at all.
+    pub frozen: bool,
+    pub auto_merge_off: bool,
+    /// In place of the cluster's chunk size.
+    pub chunk_megabytes: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum BalancingChange {
+    Off(bool),
+    Frozen(bool),
+    AutoMergeOff(bool),
+    ChunkMegabytes(Option<u32>),
+}
+
+impl Collection {
+    /// A sharded collection with one chunk.
+    pub fn new(namespace: Namespace, id: Id, key: KeyPattern, owner: ShardName) -> Collection {
+        Collection {
+            namespace,
+            id,
+            chunks: ChunkMap::new(key.whole_range(), owner, 0),
+            key,
+            unique: false,
+            collation: None,
+            unsplittable: false,
+            hidden: Vec::new(),
+            moves: Vec::new(),
+            placed_at: 0,
+            balancing: Balancing::default(),
+        }
+    }
+
+    /// Whether the shard owns a chunk or may hold a hidden copy.
+    pub fn involves(&self, shard: &ShardName) -> bool {
+        self.chunks.owners().any(|(owner, _)| owner == shard)
+            || self.hidden.iter().any(|hidden| hidden.shard == *shard)
+    }
+
+    /// The shard that owns every chunk, if one does.
+    pub fn sole_owner(&self) -> Option<&ShardName> {
+        let mut owners = self.chunks.owners();
+        if owners.len() == 1 { owners.next().map(|(owner, _)| owner) } else { None }
+    }
+
+    /// No move is under way and no copy is hidden.
+    pub fn is_at_rest(&self) -> bool {
+        self.moves.is_empty() && self.hidden.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CollectionChange {
     Create(Box<Collection>),
     Drop(Namespace),
-    Split { namespace: Namespace, at: Vec<Key> },
-    Merge { namespace: Namespace, range: KeyRange },
+    Split {
+        namespace: Namespace,
+        at: Vec<Key>,
+    },
+    Merge {
+        namespace: Namespace,
+        range: KeyRange,
+    },
+    /// Marks the chunk with exactly this range, if there still is one.
+    SetJumbo {
+        namespace: Namespace,
+        range: KeyRange,
+        jumbo: bool,
+    },
+    SetBalancing {
+        namespace: Namespace,
+        change: BalancingChange,
+    },
+    /// Replaces whatever `to` was. `from` need not be listed.
+    Rename {
+        from: Namespace,
+        to: Namespace,
+    },
+    /// Adds fields to the key. No document changes its chunk.
+    Refine {
+        namespace: Namespace,
+        key: KeyPattern,
+    },
+    /// Gives a collection that is all on one shard another key, and one chunk.
+    Rekey {
+        namespace: Namespace,
+        key: KeyPattern,
+        unique: bool,
+        unsplittable: bool,
+    },
 }
 
 impl Catalog {
     pub fn collection(&self, namespace: &Namespace) -> Result<&Arc<Collection>> {
         self.collections.get(namespace).ok_or_else(|| not_sharded(namespace))
+    }
+
+    /// Like [`Catalog::collection`], but refuses one that was only placed by hand.
+    pub fn sharded(&self, namespace: &Namespace) -> Result<&Arc<Collection>> {
+        let found = self.collections.get(namespace).filter(|collection| !collection.unsplittable);
+        found.ok_or_else(|| not_sharded(namespace))
     }
 
     pub(super) fn collection_mut(&mut self, namespace: &Namespace) -> Result<&mut Collection> {
@@ -57,13 +153,19 @@ impl CollectionChange {
             }
             CollectionChange::Drop(namespace) => {
                 catalog.collections.remove(namespace);
+                catalog.zones.remove(namespace);
             }
             CollectionChange::Split { namespace, at } => {
-                let chunks = &mut catalog.collection_mut(namespace)?.chunks;
-                at.iter().for_each(|key| chunks.split(key, version));
+                catalog.sharded(namespace)?;
+                let collection = catalog.collection_mut(namespace)?;
+                for key in at {
+                    // The key may have been refined since the proposer looked.
+                    collection.chunks.split(&collection.key.bound(key.doc())?, version);
+                }
             }
             CollectionChange::Merge { namespace, range } => {
-                let chunks = &mut catalog.collection_mut(namespace)?.chunks;
+                let Collection { chunks, key, .. } = catalog.collection_mut(namespace)?;
+                key.bound(range.min.doc())?;
                 let owner = chunks.find(range.min.order()).owner.clone();
                 if chunks.overlapping(range).any(|chunk| chunk.owner != owner || !range.covers(&chunk.range))
                 {
@@ -74,7 +176,69 @@ impl CollectionChange {
                 }
                 chunks.put(Chunk { range: range.clone(), owner, jumbo: false, version });
             }
+            CollectionChange::SetJumbo { namespace, range, jumbo } => {
+                let chunks = &mut catalog.collection_mut(namespace)?.chunks;
+                let chunk = chunks.find(range.min.order());
+                if chunk.range == *range {
+                    chunks.put(Chunk { jumbo: *jumbo, ..chunk.clone() });
+                }
+            }
+            CollectionChange::SetBalancing { namespace, change } => {
+                let balancing = &mut catalog.collection_mut(namespace)?.balancing;
+                match *change {
+                    BalancingChange::Off(off) => balancing.off = off,
+                    BalancingChange::Frozen(frozen) => balancing.frozen = frozen,
+                    BalancingChange::AutoMergeOff(off) => balancing.auto_merge_off = off,
+                    BalancingChange::ChunkMegabytes(size) => balancing.chunk_megabytes = size,
+                }
+            }
+            CollectionChange::Rename { from, to } => {
+                catalog.collections.remove(to);
+                catalog.zones.remove(to);
+                if let Some(old) = catalog.collections.remove(from) {
+                    let renamed = Collection { namespace: to.clone(), placed_at: version, ..(*old).clone() };
+                    catalog.collections.insert(to.clone(), renamed.into());
+                }
+                if let Some(zones) = catalog.zones.remove(from) {
+                    catalog.zones.insert(to.clone(), zones);
+                }
+            }
+            CollectionChange::Refine { namespace, key } => {
+                let collection = at_rest(catalog, namespace)?;
+                let refined = |chunk: &Chunk| Chunk {
+                    range: extended(&chunk.range, key),
+                    owner: chunk.owner.clone(),
+                    jumbo: false,
+                    version,
+                };
+                collection.chunks = collection.chunks.iter().map(refined).collect::<Vec<_>>().into();
+                (collection.key, collection.placed_at) = (key.clone(), version);
+                for zone in catalog.zones.get_mut(namespace).into_iter().flat_map(Arc::make_mut) {
+                    zone.range = extended(&zone.range, key);
+                }
+            }
+            CollectionChange::Rekey { namespace, key, unique, unsplittable } => {
+                let collection = at_rest(catalog, namespace)?;
+                let owner = collection.sole_owner().ok_or_else(|| moving(namespace))?.clone();
+                collection.chunks = ChunkMap::new(key.whole_range(), owner, version);
+                (collection.key, collection.placed_at) = (key.clone(), version);
+                (collection.unique, collection.unsplittable) = (*unique, *unsplittable);
+            }
         }
         Ok(())
     }
+}
+
+fn at_rest<'a>(catalog: &'a mut Catalog, namespace: &Namespace) -> Result<&'a mut Collection> {
+    Some(catalog.collection_mut(namespace)?).filter(|it| it.is_at_rest()).ok_or_else(|| moving(namespace))
+}
+
+fn moving(namespace: &Namespace) -> Error {
+    Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, format!("collection {namespace} is being moved"))
+}
+
+/// The range that holds the same documents under `key`, which starts with the fields of `range`.
+pub fn extended(range: &KeyRange, key: &KeyPattern) -> KeyRange {
+    let top = if range.max.is_max() { Value::MAX_KEY } else { Value::MIN_KEY };
+    KeyRange { min: key.pad(range.min.doc(), Value::MIN_KEY), max: key.pad(range.max.doc(), top) }
 }

@@ -12,12 +12,14 @@ mod moves;
 mod operation;
 mod settings;
 mod topology;
+mod zones;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
-use shardgate_protocol::{Document, Id, Namespace, Result};
+use shardgate_protocol::{Builder, Document, Id, Namespace, Result, doc};
 
 pub use chunk_map::*;
 pub use collection::*;
@@ -27,6 +29,7 @@ pub use moves::*;
 pub use operation::*;
 pub use settings::*;
 pub use topology::*;
+pub use zones::*;
 
 /// Counts the changes applied so far.
 pub type Version = u64;
@@ -45,6 +48,8 @@ pub struct Catalog {
     /// Collections that are placed by chunks. Any other lives on its database's primary.
     pub collections: OrdMap<Namespace, Arc<Collection>>,
     pub views: OrdMap<Namespace, Arc<View>>,
+    /// Each collection's zone ranges, in order. They may be set before it is sharded.
+    pub zones: OrdMap<Namespace, Arc<Vec<Zone>>>,
     pub members: OrdMap<Id, Arc<Member>>,
     /// The one migrator that may touch data.
     pub migrator: Option<Id>,
@@ -63,12 +68,20 @@ pub enum Change {
     Topology(TopologyChange),
     Settings(SettingsChange),
     Collection(CollectionChange),
+    Zone(ZoneChange),
     Move(MoveChange),
     Hold(HoldChange),
     Operation(OperationChange),
     Log(Document),
     /// All of these, as one version, or none.
     All(Vec<Change>),
+}
+
+impl Change {
+    /// An entry for `config.changelog`.
+    pub fn log(what: &str, subject: &str, details: Document, time: SystemTime) -> Change {
+        Change::Log(doc! { "time" => time, "what" => what, "ns" => subject, "details" => details })
+    }
 }
 
 impl Catalog {
@@ -93,11 +106,15 @@ impl Catalog {
             Change::Topology(change) => change.edit(self),
             Change::Settings(change) => change.edit(self),
             Change::Collection(change) => change.edit(self),
+            Change::Zone(change) => change.edit(self),
             Change::Move(change) => change.edit(self),
             Change::Hold(change) => change.edit(self),
             Change::Operation(change) => change.edit(self),
             Change::Log(entry) => {
-                self.changelog.push_back(entry.clone());
+                let last = self.changelog.back().and_then(|last| last.get_i64("_id"));
+                let mut numbered = Builder::new();
+                numbered.put("_id", last.unwrap_or(0) + 1).extend(entry.iter().filter(|e| e.key() != "_id"));
+                self.changelog.push_back(numbered.finish());
                 if self.changelog.len() > CHANGELOG_LENGTH {
                     self.changelog.pop_front();
                 }
@@ -122,6 +139,7 @@ wraps!(
     Topology(TopologyChange),
     Settings(SettingsChange),
     Collection(CollectionChange),
+    Zone(ZoneChange),
     Move(MoveChange),
     Hold(HoldChange),
     Operation(OperationChange),

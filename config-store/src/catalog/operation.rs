@@ -7,6 +7,12 @@ use shardgate_protocol::{Code, Document, Error, Id, Result};
 
 use super::{Catalog, Version};
 
+/// The most operations that may wait or run at once.
+pub const MAX_OPERATIONS: usize = 1000;
+
+/// The command that the balancer submits for each of its moves.
+pub const BALANCER_MOVE: &str = "_balancerMove";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
     pub id: Id,
@@ -37,12 +43,32 @@ pub enum OperationChange {
     },
     /// The reply has been read, or nobody is left to read it.
     Forget(Id),
+    /// Its client has gone. It runs to its end all the same.
+    Abandon(Id),
+}
+
+impl Operation {
+    /// The command's name. The rest of it may hold a password or a key.
+    pub fn name(&self) -> &str {
+        self.command.doc().first().map_or("", |element| element.key())
+    }
+}
+
+impl Catalog {
+    /// The operations that have no reply yet.
+    pub fn unfinished(&self) -> impl Iterator<Item = &Arc<Operation>> {
+        self.operations.values().filter(|operation| operation.reply.is_none())
+    }
 }
 
 impl OperationChange {
     pub(super) fn edit(&self, catalog: &mut Catalog) -> Result<()> {
         match self {
             OperationChange::Submit { id, submitter, command } => {
+                if catalog.operations.len() >= MAX_OPERATIONS {
+                    let message = format!("{MAX_OPERATIONS} cluster operations are already waiting");
+                    return Err(Error::new(Code::TEMPORARILY_UNAVAILABLE, message));
+                }
                 let operation = Operation {
                     id: *id,
                     submitter: *submitter,
@@ -55,6 +81,11 @@ impl OperationChange {
             }
             OperationChange::Record { id, state } => running(catalog, id)?.state = state.clone(),
             OperationChange::Finish { id, reply } => running(catalog, id)?.reply = Some(reply.clone()),
+            OperationChange::Abandon(id) => {
+                if let Some(operation) = catalog.operations.get_mut(id) {
+                    Arc::make_mut(operation).submitter = None;
+                }
+            }
             OperationChange::Forget(id) => {
                 catalog.operations.remove(id);
             }
