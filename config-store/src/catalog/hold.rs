@@ -15,6 +15,23 @@ pub enum Scope {
     Ranges(Namespace, Vec<KeyRange>),
 }
 
+impl Scope {
+    /// Whether some request could concern both.
+    pub fn overlaps(&self, other: &Scope) -> bool {
+        use Scope::{Cluster, Collection, Database, Ranges};
+        match (self, other) {
+            (Cluster, _) | (_, Cluster) => true,
+            (Database(a), Database(b)) => a == b,
+            (Database(db), Collection(namespace) | Ranges(namespace, _))
+            | (Collection(namespace) | Ranges(namespace, _), Database(db)) => namespace.db() == db,
+            (Ranges(a, these), Ranges(b, those)) => {
+                a == b && these.iter().any(|this| those.iter().any(|that| this.overlaps(that)))
+            }
+            (Collection(a) | Ranges(a, _), Collection(b) | Ranges(b, _)) => a == b,
+        }
+    }
+}
+
 /// Proxies queue new reads and writes in `scopes` until the hold is resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hold {
@@ -23,6 +40,8 @@ pub struct Hold {
     /// The shard whose decision record settles the hold. A proxy that is tired of waiting inserts
     /// `abort` there and obeys whichever record won. Without one, only the catalog ends the hold.
     pub arbiter: Option<ShardName>,
+    /// How long a proxy lets a request wait before it turns to the arbiter.
+    pub patience_ms: u64,
     /// Applied if the hold commits. With an arbiter, nothing may make this fail while the hold stands.
     pub on_commit: Change,
 }
@@ -36,14 +55,24 @@ pub enum Decision {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HoldChange {
     Place(Box<Hold>),
-    Resolve { attempt: Id, decision: Decision },
+    Resolve {
+        attempt: Id,
+        decision: Decision,
+    },
+    /// Raises [`super::Marks::holds_placed`], once a restored catalog has been brought forward.
+    CaughtUp(u64),
 }
 
 impl HoldChange {
     pub(super) fn edit(&self, catalog: &mut Catalog) -> Result<()> {
         match self {
             HoldChange::Place(hold) => {
+                catalog.marks.holds_placed += 1;
                 catalog.holds.insert(hold.attempt, (**hold).clone().into());
+                Ok(())
+            }
+            HoldChange::CaughtUp(placed) => {
+                catalog.marks.holds_placed = catalog.marks.holds_placed.max(*placed);
                 Ok(())
             }
             HoldChange::Resolve { attempt, decision } => match (catalog.holds.remove(attempt), decision) {

@@ -1,9 +1,24 @@
 //! The proxies and migrators that barriers must wait for.
 
+use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
-use shardgate_protocol::{Id, Result};
+use shardgate_protocol::{Code, Error, Id, Result};
 
-use super::Catalog;
+use super::{Catalog, ShardName, Version};
+
+/// What moves and fencing have to remember about the whole cluster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Marks {
+    /// When a proxy last left, taking its notes with it.
+    pub proxy_left_at: Version,
+    /// Decision records carry this count, so a higher one on a shard shows that this catalog is old.
+    pub holds_placed: u64,
+    /// A secondary has every commit and clean-up once it reaches its shard's time here, which is
+    /// a BSON timestamp with the seconds in the high half. Standalones have none.
+    pub optimes: OrdMap<ShardName, u64>,
+    /// Servers (`host:port`) that fencing doesn't wait for while they can't be reached.
+    pub dead_servers: OrdSet<String>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
@@ -27,19 +42,54 @@ pub enum MemberChange {
     Join(Member),
     /// The member has nothing running on any shard and will start nothing: it stopped cleanly or was fenced.
     Leave(Id),
+    /// [`MemberChange::Leave`] for a member that was fenced on these shards. Refused if there is another.
+    Expel {
+        member: Id,
+        fenced_on: Vec<ShardName>,
+    },
+    /// Makes this migrator the active one, unless another is.
+    Elect(Id),
+    /// An operator's word that this server is off and will stay off until the members that it missed are gone.
+    DeclareDead(String),
+    /// A server that was declared dead has answered.
+    Revive(String),
 }
 
 impl MemberChange {
     pub(super) fn edit(&self, catalog: &mut Catalog) -> Result<()> {
+        let conflict = |why: String| Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, why));
         match self {
             MemberChange::Join(member) => {
                 catalog.members.insert(member.id, member.clone().into());
             }
-            MemberChange::Leave(id) => {
-                catalog.members.remove(id);
-                catalog.migrator.take_if(|active| active == id);
+            MemberChange::Leave(member) => leave(catalog, member),
+            MemberChange::Expel { member, fenced_on } => {
+                if let Some(shard) = catalog.shards.keys().find(|shard| !fenced_on.contains(shard)) {
+                    return conflict(format!("member {member} is not fenced on shard {shard}"));
+                }
+                leave(catalog, member);
+            }
+            MemberChange::Elect(member) => {
+                if !catalog.members.contains_key(member)
+                    || *catalog.migrator.get_or_insert(*member) != *member
+                {
+                    return conflict(format!("migrator {member} has left, or another one is active"));
+                }
+            }
+            MemberChange::DeclareDead(address) => {
+                catalog.marks.dead_servers.insert(address.to_lowercase());
+            }
+            MemberChange::Revive(address) => {
+                catalog.marks.dead_servers.remove(address);
             }
         }
         Ok(())
     }
+}
+
+fn leave(catalog: &mut Catalog, id: &Id) {
+    if catalog.members.remove(id).is_some_and(|member| member.role == Role::Proxy) {
+        catalog.marks.proxy_left_at = catalog.version;
+    }
+    catalog.migrator.take_if(|active| active == id);
 }

@@ -53,6 +53,7 @@ pub struct Catalog {
     pub members: OrdMap<Id, Arc<Member>>,
     /// The one migrator that may touch data.
     pub migrator: Option<Id>,
+    pub marks: Marks,
     /// By attempt id.
     pub holds: OrdMap<Id, Arc<Hold>>,
     pub operations: OrdMap<Id, Arc<Operation>>,
