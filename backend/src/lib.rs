@@ -1,1 +1,39 @@
-//! Shardgate's connections to its shards.
+//! Shardgate's connections to its shards: discovery, pools, logins and the fence check.
+//!
+//! Nothing here sends a request twice, and no connection carries a request before its member has
+//! been checked against the server's fence records.
+
+mod address;
+mod backends;
+mod connection;
+mod cursor;
+mod description;
+mod error;
+mod exchange;
+mod handshake;
+mod login;
+mod metrics;
+mod monitor;
+mod options;
+mod pool;
+mod presence;
+mod read_preference;
+pub mod records;
+mod server;
+mod shard;
+mod tls;
+mod topology;
+
+pub use address::normalise;
+pub use backends::{Backends, app_name};
+pub use cursor::Cursor;
+pub use description::{Description, Role};
+pub use error::SendError;
+pub use exchange::Pin;
+pub use login::Login;
+pub use metrics::Metrics;
+pub use options::Options;
+pub use presence::Presence;
+pub use read_preference::ReadPreference;
+pub use server::Server;
+pub use shard::Shard;

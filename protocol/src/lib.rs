@@ -11,6 +11,7 @@ mod namespace;
 pub mod order;
 pub mod predicate;
 mod raw;
+pub mod scram;
 pub mod wire;
 
 pub use code::Code;

@@ -1,0 +1,64 @@
+//! The one record that settles each hold: `{_id: attempt, verdict, details, at, format}`.
+
+use std::time::SystemTime;
+
+use shardgate_protocol::{Doc, Document, INTERNAL_DB, Id, Result, doc};
+
+use crate::Shard;
+
+pub const COLLECTION: &str = "decisions";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Commit,
+    Abort,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub attempt: Id,
+    pub verdict: Verdict,
+    /// Whatever the winner gave.
+    pub details: Document,
+}
+
+/// Proposes a verdict and returns the record that won, durably. After an error, call it again.
+pub async fn decide(shard: &Shard, attempt: Id, proposal: Verdict, details: Document) -> Result<Record> {
+    let fields = doc! { "verdict" => proposal.name(), "details" => details, "at" => SystemTime::now() };
+    Record::parse(super::insert_once(shard, COLLECTION, attempt, fields).await?.doc())
+}
+
+/// The majority-committed records that match `filter`.
+pub async fn find(shard: &Shard, filter: Document) -> Result<Vec<Record>> {
+    let concern = doc! { "level" => "majority" };
+    let command =
+        doc! { "find" => COLLECTION, "filter" => filter, "readConcern" => concern, "$db" => INTERNAL_DB };
+    shard.read_all(command).await?.iter().map(|record| Record::parse(record.doc())).collect()
+}
+
+impl Verdict {
+    /// As the record has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Verdict::Commit => "commit",
+            Verdict::Abort => "abort",
+        }
+    }
+}
+
+impl Record {
+    fn parse(record: Doc<'_>) -> Result<Record> {
+        super::check_format(COLLECTION, record)?;
+        let read = || {
+            let named = record.get_str("verdict")?;
+            Some(Record {
+                attempt: Id::from_value(record.get("_id")?)?,
+                verdict: [Verdict::Commit, Verdict::Abort]
+                    .into_iter()
+                    .find(|verdict| verdict.name() == named)?,
+                details: record.get_doc("details")?.to_document(),
+            })
+        };
+        read().ok_or_else(|| super::damaged(COLLECTION))
+    }
+}

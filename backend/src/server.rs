@@ -1,0 +1,225 @@
+//! Sending one request to one server.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use arc_swap::ArcSwap;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use shardgate_protocol::{Code, Command, Document, Error, MAX_MESSAGE_BYTES, Result};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::address::Target;
+use crate::connection::Stage;
+use crate::error::unreachable;
+use crate::exchange::Exchange;
+use crate::monitor::Site;
+use crate::pool::{Lane, Pool, Pooled};
+use crate::{Description, Login, Pin, ReadPreference, SendError};
+
+pub struct Server {
+    address: String,
+    description: ArcSwap<Description>,
+    pub(crate) this: Weak<Server>,
+    pub(crate) site: Arc<Site>,
+    pub(crate) target: Arc<Target>,
+    pub(crate) pool: Pool,
+    /// Cancelled when the server leaves its set or the shard closes.
+    pub(crate) removed: CancellationToken,
+    /// Tells the monitor that a request found the server other than described.
+    pub(crate) suspected: Notify,
+    /// Tells the monitor of a server that is down that a request is waiting.
+    pub(crate) wanted: Notify,
+}
+
+impl Server {
+    pub(crate) fn new(site: &Arc<Site>, address: &str, target: &Arc<Target>) -> Arc<Server> {
+        let removed = site.closing.child_token();
+        Arc::new_cyclic(|this| Server {
+            address: address.into(),
+            description: ArcSwap::default(),
+            this: this.clone(),
+            site: Arc::clone(site),
+            target: Arc::clone(target),
+            pool: Pool::new(site, &removed),
+            removed,
+            suspected: Notify::new(),
+            wanted: Notify::new(),
+        })
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn shard_name(&self) -> &str {
+        &self.site.name
+    }
+
+    /// Stays true while the server is down.
+    pub fn is_replica_set(&self) -> bool {
+        self.site.view.load().is_replica_set
+    }
+
+    /// True of a standalone too.
+    pub fn is_primary(&self) -> bool {
+        self.description.load().is_writable()
+    }
+
+    pub fn description(&self) -> Arc<Description> {
+        self.description.load_full()
+    }
+
+    /// The database and name of Shardgate's account here, if it has one.
+    pub async fn account(&self) -> Result<Option<(String, String)>> {
+        Ok(self.target.account.password().await?.map(|own| (own.db, own.user)))
+    }
+
+    pub(crate) fn describe(&self, description: Arc<Description>) {
+        self.description.store(description);
+    }
+
+    /// Sends `command` once and returns the reply as it came, `ok: 0` included.
+    ///
+    /// If the exchange breaks or this future is dropped after the request was sent, a clone of
+    /// `pin` is kept until the request has ended on the server.
+    pub async fn send(
+        &self,
+        login: &Login,
+        command: &Command,
+        pin: Option<&Pin>,
+    ) -> Result<Document, SendError> {
+        self.send_in(Lane::of(command), login, command, pin).await
+    }
+
+    /// Like [`Server::send`], for a request that blocks until there is data, such as a `getMore`
+    /// on a change stream. It takes no turn from other requests.
+    pub async fn send_awaiting(
+        &self,
+        login: &Login,
+        command: &Command,
+        pin: Option<&Pin>,
+    ) -> Result<Document, SendError> {
+        self.send_in(Lane::Awaiting, login, command, pin).await
+    }
+
+    /// Runs a command with Shardgate's account, on a secondary too. `ok: 0` is an error.
+    pub async fn run(&self, command: impl Into<Command>) -> Result<Document> {
+        let mut command = command.into();
+        if !self.is_primary() && !command.body.has("$readPreference") {
+            command.body =
+                command.body.with("$readPreference", ReadPreference::PRIMARY_PREFERRED.to_document());
+        }
+        self.run_in(Lane::of(&command), command).await
+    }
+
+    /// Like [`Server::run`], ahead of the queue: for a short command that other requests wait for.
+    pub async fn run_urgently(&self, command: impl Into<Command>) -> Result<Document> {
+        self.run_in(Lane::Urgent, command.into()).await
+    }
+
+    /// For the handshake, which sending may itself lead to.
+    pub(crate) fn run_boxed(&self, command: Document) -> BoxFuture<'_, Result<Document>> {
+        self.run_urgently(command).boxed()
+    }
+
+    async fn run_in(&self, lane: Lane, command: Command) -> Result<Document> {
+        let reply = self.send_in(lane, &Login::own(), &command, None).await?;
+        Error::check(reply.doc())?;
+        Ok(reply)
+    }
+
+    async fn send_in(
+        &self,
+        lane: Lane,
+        login: &Login,
+        command: &Command,
+        pin: Option<&Pin>,
+    ) -> Result<Document, SendError> {
+        // A server drops the connection on a longer message, which would look like its death.
+        if command.size() + 1024 > MAX_MESSAGE_BYTES && overflows(command) {
+            let message =
+                format!("the request for shard {} exceeds {MAX_MESSAGE_BYTES} bytes", self.site.name);
+            return Err(SendError::NotSent(Error::new(Code::BSON_OBJECT_TOO_LARGE, message)));
+        }
+        let turn = self.pool.turn(login, lane).await.map_err(SendError::NotSent)?;
+        let pooled = match turn.idle_connection() {
+            Some(pooled) => pooled,
+            None => Box::pin(self.open(login, lane)).await.map_err(SendError::NotSent)?,
+        };
+        let began = Instant::now();
+        let mut exchange = Exchange::new(self, turn, pooled, pin);
+        match exchange.run(command).await {
+            Ok(reply) => {
+                let now = Instant::now();
+                exchange.finish(now);
+                if lane != Lane::Awaiting {
+                    self.site.metrics.seconds.observe((now - began).as_secs_f64());
+                }
+                self.heed(&reply);
+                Ok(reply)
+            }
+            Err((stage, cause)) => {
+                self.site.metrics.broken.inc();
+                self.suspect();
+                let (shard, address) = (&self.site.name, &self.address);
+                let lost = format!("lost the connection to shard {shard} ({address}): {cause}");
+                Err(match stage {
+                    Stage::Sent => {
+                        SendError::OutcomeUnknown(unreachable(lost + "; the request may have run"))
+                    }
+                    _ => SendError::NotSent(unreachable(lost)),
+                })
+            }
+        }
+    }
+
+    async fn open(&self, login: &Login, lane: Lane) -> Result<Box<Pooled>> {
+        let room = self.pool.room(lane).await?;
+        let connected = self.removed.run_until_cancelled(self.within_deadline(self.connect(login))).await;
+        let (connection, greeting) = connected.ok_or_else(|| self.site.closed())?.map_err(|mut error| {
+            self.site.metrics.unreachable.inc();
+            // Only the user is at fault for a refused login. Anything else is about the server.
+            if error.code != Code::AUTHENTICATION_FAILED || *login == Login::own() {
+                self.suspect();
+                error = unreachable(error);
+            }
+            error.context(format!("cannot connect to shard {} ({})", self.site.name, self.address))
+        })?;
+        Ok(self.pool.adopt(connection, greeting, room))
+    }
+
+    /// Stops choosing this server if the reply says that it stepped down or is shutting down.
+    fn heed(&self, reply: &Document) {
+        let failure = reply.iter().find_map(|element| match element.name {
+            b"code" => Some(reply.doc()),
+            b"writeConcernError" => element.value.as_doc(),
+            _ => None,
+        });
+        if failure
+            .and_then(|failure| failure.get_i64("code"))
+            .is_some_and(|code| Code(code as i32).is_state_change())
+        {
+            self.site.metrics.state_changes.inc();
+            if !reply
+                .get_doc("topologyVersion")
+                .is_some_and(|version| self.description.load().covers(version))
+            {
+                self.suspect();
+            }
+        }
+    }
+
+    fn suspect(&self) {
+        if self.description.load().is_readable() {
+            self.site.observe(self, Description::default());
+            self.suspected.notify_one();
+        }
+    }
+}
+
+fn overflows(command: &Command) -> bool {
+    let sequences: usize = command.sequences.iter().map(|sequence| sequence.name.len() + 6).sum();
+    shardgate_protocol::wire::HEADER_BYTES + 5 + sequences + command.size() > MAX_MESSAGE_BYTES
+}
