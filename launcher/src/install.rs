@@ -1,4 +1,4 @@
-//! MongoDB's programs: from PATH, else from the cache, else installed there from conda-forge.
+//! Programs such as `mongod`: from PATH, else from the cache, else installed there from conda-forge.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 
 /// Installed when PATH has no `mongod` and no version is asked for.
-pub const DEFAULT_MONGODB_VERSION: &str = "8.0";
+const DEFAULT_MONGODB_VERSION: &str = "8.0";
 
 const INSTALLERS: [&str; 3] = ["micromamba", "mamba", "conda"];
 
@@ -21,13 +21,13 @@ pub fn server_program(program: &str, version: Option<&str>) -> Result<PathBuf> {
     from_conda_forge("mongodb", version.unwrap_or(DEFAULT_MONGODB_VERSION), program)
 }
 
-/// Finds `mongodump`, `mongoimport` or another of the database tools.
-pub fn database_tool(program: &str) -> Result<PathBuf> {
-    which::which(program).or_else(|_| from_conda_forge("mongo-tools", "100", program))
+/// Finds `program` on PATH, else in conda-forge's `package`.
+pub fn find_program(package: &str, version: &str, program: &str) -> Result<PathBuf> {
+    which::which(program).or_else(|_| from_conda_forge(package, version, program))
 }
 
 /// `$XDG_CACHE_HOME/shardgate`, by default `~/.cache/shardgate`.
-pub fn cache_dir() -> Result<PathBuf> {
+fn cache_dir() -> Result<PathBuf> {
     let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
     let base = xdg.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     Ok(base.context("there is no home directory to install into; set XDG_CACHE_HOME")?.join("shardgate"))
@@ -56,15 +56,15 @@ pub fn install_once(name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Re
     Ok(dir)
 }
 
-fn from_conda_forge(package: &str, version: &str, program: &str) -> Result<PathBuf> {
+/// `program` from conda-forge's `package`, whatever PATH has.
+pub fn from_conda_forge(package: &str, version: &str, program: &str) -> Result<PathBuf> {
     ensure!(is_version(version), "{version:?} is not a version; write one such as {DEFAULT_MONGODB_VERSION}");
     let dir = install_once(&format!("{package}-{version}"), |dir| {
         let Some(installer) = INSTALLERS.into_iter().find(|name| which::which(name).is_ok()) else {
             bail!(
                 "{program} is not on PATH, and neither is micromamba, mamba or conda, which could install it.\n\
-                 Install one of these and try again:\n  \
-                 {package} {version}  https://www.mongodb.com/try/download/community\n  \
-                 micromamba   https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+                 Install {package} {version} so that {program} is on PATH, or install micromamba \
+                 (https://mamba.readthedocs.io), and try again."
             );
         };
         eprintln!("Installing {package} {version} from conda-forge into {}", dir.display());

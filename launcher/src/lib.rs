@@ -3,6 +3,8 @@
 
 mod family;
 mod install;
+mod port;
 
 pub use family::{Family, Orphans};
-pub use install::{DEFAULT_MONGODB_VERSION, cache_dir, database_tool, install_once, server_program};
+pub use install::{find_program, from_conda_forge, install_once, server_program};
+pub use port::free_address;

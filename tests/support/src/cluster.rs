@@ -1,14 +1,14 @@
 //! Shardgate in front of its shards, which are named `s0`, `s1` and so on.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bson::{Document, doc};
 use futures::future::join_all;
 use mongodb::Client;
 
 use crate::{
-    Access, Deployment, Member, MongodOptions, RawClient, Relay, connect, free_address, mongodb_version,
-    scratch_dir,
+    Certificates, Deployment, Member, MongodOptions, RawClient, Relay, connect, free_address, key_file,
+    mongodb_version, scratch_dir,
 };
 
 /// By default: one `serve` process, two standalone shards, and the balancer stopped.
@@ -64,11 +64,13 @@ impl ClusterBuilder {
         ClusterBuilder { versions: versions.iter().map(|&version| version.into()).collect(), ..self }
     }
 
+    /// Shards demand a login, and the config store a key.
     pub fn auth(mut self) -> Self {
         self.mongod.access.auth = true;
         self
     }
 
+    /// Shards, proxies and the config store demand TLS.
     pub fn tls(mut self) -> Self {
         self.mongod.access.tls = true;
         self
@@ -223,8 +225,19 @@ impl Cluster {
     fn spawn(&self, role: &str, address: String, mut args: Vec<String>) -> Member {
         let extra = self.plan.args.iter().filter(|(for_role, _)| role == "serve" || role == *for_role);
         args.extend(extra.map(|(_, arg)| arg.clone()));
+        let access = self.plan.mongod.access;
+        let mut flag = |name: &str, file: &Path| args.extend([name.into(), file.display().to_string()]);
+        if access.tls && matches!(role, "serve" | "proxy") {
+            flag("--tls-cert", &Certificates::standard().identity);
+        }
+        if access.tls && role != "serve" {
+            flag("--config-tls-cert", &Certificates::standard().identity);
+            flag("--config-tls-ca", &Certificates::standard().ca);
+        } else if access.auth && role != "serve" {
+            flag("--key-file", key_file());
+        }
         let mut member = Member::spawn(&self.plan.binary, role, address, &args);
-        member.access = Access { tls: false, ..self.plan.mongod.access };
+        member.access = access;
         member
     }
 }

@@ -29,8 +29,8 @@ mod deployment;
 mod http;
 mod member;
 mod mongod;
-mod port;
 mod process;
+pub mod programs;
 mod raw;
 mod relay;
 mod scratch;
@@ -42,12 +42,14 @@ pub use cluster::{Cluster, ClusterBuilder};
 pub use deployment::{Deployment, oracle};
 pub use http::http_get;
 pub use member::Member;
-pub use mongod::{Access, Mongod, MongodOptions, ROOT_PASSWORD, ROOT_USER, connect, mongodb_version};
-pub use port::free_address;
+pub use mongod::{
+    Access, Mongod, MongodOptions, ROOT_PASSWORD, ROOT_USER, connect, key_file, mongodb_version,
+};
 pub use process::Process;
 pub use raw::RawClient;
 pub use relay::Relay;
 pub use scratch::{command, scratch_dir, seed, size_from_env, unique_name};
+pub use shardgate_launcher::free_address;
 pub use shared::Shared;
 pub use wait::{PATIENCE, eventually, eventually_ok};
 

@@ -4,8 +4,9 @@ use std::fs;
 use std::io::Write;
 use std::ops::Deref;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use mongodb::Client;
 use mongodb::options::ClientOptions;
@@ -168,9 +169,13 @@ fn make_lean(mongod: &mut Command, replicated: bool) {
     }
 }
 
-fn key_file() -> PathBuf {
-    let path = scratch_dir("key").join("key");
-    let file = fs::File::options().write(true).create_new(true).mode(0o600).open(&path);
-    file.and_then(|mut file| file.write_all(b"aKeyForTestsOnly")).expect("a scratch file");
-    path
+/// The key that secured replica sets and config stores use.
+pub fn key_file() -> &'static Path {
+    static FILE: LazyLock<PathBuf> = LazyLock::new(|| {
+        let path = scratch_dir("key").join("key");
+        let file = fs::File::options().write(true).create_new(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(&b"aKeyForTestsOnly".repeat(4))).expect("a scratch file");
+        path
+    });
+    &FILE
 }
