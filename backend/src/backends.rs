@@ -17,6 +17,11 @@ pub fn app_name(member: Id) -> String {
     format!("shardgate-{member}")
 }
 
+/// The reverse of [`app_name`].
+pub(crate) fn member_named(app_name: &str) -> Option<Id> {
+    app_name.strip_prefix("shardgate-")?.parse().ok()
+}
+
 /// Cloning is cheap.
 #[derive(Clone)]
 pub struct Backends(Arc<Inner>);

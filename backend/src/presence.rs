@@ -1,7 +1,10 @@
 //! What a member still has on a server, according to `$currentOp`.
 
+use std::collections::BTreeSet;
+
 use shardgate_protocol::{Builder, Document, Id, Result, doc};
 
+use crate::backends::member_named;
 use crate::{ReadPreference, Server, app_name};
 
 #[derive(Clone, Debug, Default)]
@@ -22,6 +25,12 @@ impl Server {
             }
         }
         Ok(presence)
+    }
+
+    /// Every member that has a connection or a transaction here.
+    pub async fn members(&self) -> Result<BTreeSet<Id>> {
+        let entries = self.current(doc! { "appName" => doc! { "$exists" => true } }).await?;
+        Ok(entries.iter().filter_map(|entry| member_named(entry.get_str("appName")?)).collect())
     }
 
     /// Aborts the transactions of a [`Presence`].
@@ -50,7 +59,7 @@ impl Server {
             [
                 doc! { "$currentOp" => doc! { "allUsers" => true, "idleConnections" => true, "idleSessions" => true } },
                 doc! { "$match" => filter },
-                doc! { "$project" => doc! { "type" => 1, "lsid" => 1, "transaction.parameters.txnNumber" => 1 } },
+                doc! { "$project" => doc! { "type" => 1, "appName" => 1, "lsid" => 1, "transaction.parameters.txnNumber" => 1 } },
             ],
         );
         command.put("cursor", doc! { "batchSize" => i32::MAX });
