@@ -1,6 +1,6 @@
 //! The proxies and migrators that barriers must wait for.
 
-use imbl::{OrdMap, OrdSet};
+use imbl::OrdSet;
 use serde::{Deserialize, Serialize};
 use shardgate_protocol::{Code, Error, Id, Result};
 
@@ -13,9 +13,6 @@ pub struct Marks {
     pub proxy_left_at: Version,
     /// Decision records carry this count, so a higher one on a shard shows that this catalog is old.
     pub holds_placed: u64,
-    /// A secondary has every commit and clean-up once it reaches its shard's time here, which is
-    /// a BSON timestamp with the seconds in the high half. Standalones have none.
-    pub optimes: OrdMap<ShardName, u64>,
     /// Servers (`host:port`) that fencing doesn't wait for while they can't be reached.
     pub dead_servers: OrdSet<String>,
 }

@@ -71,11 +71,6 @@ pub enum MoveChange {
     },
     /// A key change has put a document on the shard.
     Received(ShardName),
-    /// Raises the shard's entry in [`super::Marks::optimes`].
-    Reached {
-        shard: ShardName,
-        optime: u64,
-    },
 }
 
 impl Hidden {
@@ -123,10 +118,6 @@ impl MoveChange {
                 received(catalog, owner);
             }
             MoveChange::Received(shard) => received(catalog, shard),
-            MoveChange::Reached { shard, optime } => {
-                let known = catalog.marks.optimes.entry(shard.clone()).or_default();
-                *known = (*known).max(*optime);
-            }
         }
         Ok(())
     }

@@ -1,0 +1,87 @@
+//! The index through which a key range is scanned.
+
+use shardgate_backend::Shard;
+use shardgate_protocol::{
+    Builder, Code, Doc, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value, doc,
+};
+
+/// An index that lists every document once, in the order of the shard key.
+#[derive(Clone, Debug)]
+pub(crate) struct KeyIndex {
+    pub name: String,
+    pub pattern: Document,
+}
+
+impl KeyIndex {
+    pub async fn find(shard: &Shard, namespace: &Namespace, key: &KeyPattern) -> Result<KeyIndex> {
+        KeyIndex::choose(&shard.run(list_indexes(namespace)).await?, key, namespace, shard.name())
+    }
+
+    /// Picks the shortest that will do from a reply to [`list_indexes`].
+    pub fn choose(
+        listed: &Document,
+        key: &KeyPattern,
+        namespace: &Namespace,
+        shard: &str,
+    ) -> Result<KeyIndex> {
+        let usable = first_batch(listed).filter(|spec| covers_every_document(*spec)).filter_map(|spec| {
+            let pattern = spec.get_doc("key").filter(|pattern| starts_with(*pattern, key))?;
+            Some(KeyIndex { name: spec.get_str("name")?.into(), pattern: pattern.to_document() })
+        });
+        usable.min_by_key(|index| index.pattern.iter().count()).ok_or_else(|| {
+            let message = format!(
+                "{namespace} on shard {shard} has no index {} with the simple collation",
+                key.ascending()
+            );
+            Error::new(Code::INDEX_NOT_FOUND, message)
+        })
+    }
+
+    /// `min` and `max` for a scan of `range`. The greatest key itself is beyond any `max`.
+    pub fn bounds(&self, range: &KeyRange) -> (Document, Document) {
+        (self.bound(&range.min), self.bound(&range.max))
+    }
+
+    /// The first place in the index where `key` can be.
+    pub fn bound(&self, key: &Key) -> Document {
+        let (mut values, mut bound) = (key.doc().values(), Builder::new());
+        for field in self.pattern.iter() {
+            let descends = field.value.as_f64().is_some_and(|direction| direction < 0.0);
+            let first = if descends { Value::MAX_KEY } else { Value::MIN_KEY };
+            bound.put(field.name, values.next().unwrap_or(first));
+        }
+        bound.finish()
+    }
+}
+
+/// A collection has at most 64 indexes, so one batch holds them all.
+pub(super) fn list_indexes(namespace: &Namespace) -> Document {
+    doc! { "listIndexes" => namespace.collection(), "cursor" => doc! { "batchSize" => 100 }, "$db" => namespace.db() }
+}
+
+pub(crate) fn first_batch(reply: &Document) -> impl Iterator<Item = Doc<'_>> {
+    reply.get_doc("cursor").and_then(|cursor| cursor.get_array("firstBatch")).unwrap_or_default().docs()
+}
+
+fn covers_every_document(spec: Doc<'_>) -> bool {
+    let locale = spec.get_path("collation.locale").and_then(Value::as_str);
+    !spec.flag("sparse")
+        && !spec.flag("hidden")
+        && !spec.has("partialFilterExpression")
+        && locale.is_none_or(|locale| locale == "simple")
+}
+
+fn starts_with(pattern: Doc<'_>, key: &KeyPattern) -> bool {
+    let hashed = |value: Value<'_>| value.as_str() == Some("hashed");
+    let mut fields = pattern.iter();
+    let leads = key.fields().iter().all(|wanted| {
+        fields.next().is_some_and(|field| {
+            let ascends = field.value.as_f64().is_some_and(|direction| direction > 0.0);
+            field.key() == wanted.path && if wanted.hashed { hashed(field.value) } else { ascends }
+        })
+    });
+    leads
+        && fields.all(|field| {
+            !field.key().ends_with("$**") && (field.value.kind().is_number() || hashed(field.value))
+        })
+}

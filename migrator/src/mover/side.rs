@@ -1,0 +1,199 @@
+//! One shard's copy of a collection, as one primary sees it.
+//!
+//! Everything goes to the server that was primary when the side was opened, so that an election
+//! or a restart shows as an error, at the latest in [`Side::confirm`].
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use shardgate_backend::records::{self, FORMAT};
+use shardgate_backend::{Login, Pin, Server, Shard};
+use shardgate_config_store::catalog::{Collection, ShardName};
+use shardgate_protocol::{
+    Builder, Code, Command, Document, Error, INTERNAL_DB, Id, KeyPattern, Namespace, Result, doc,
+};
+use tokio_util::task::TaskTracker;
+
+use super::index::{KeyIndex, first_batch, list_indexes};
+use crate::context::Context;
+
+/// Holds the one record that [`Side::seal`] rewrites.
+const SEALS: &str = "seals";
+
+/// Counts requests until they have ended on their server, even if their connection broke first.
+#[derive(Clone)]
+pub(crate) struct Requests(TaskTracker);
+
+impl Requests {
+    pub fn new() -> Requests {
+        let tracker = TaskTracker::new();
+        tracker.close();
+        Requests(tracker)
+    }
+
+    pub async fn settled(&self) {
+        self.0.wait().await;
+    }
+}
+
+pub(crate) struct Side {
+    pub name: ShardName,
+    pub shard: Arc<Shard>,
+    pub namespace: Namespace,
+    pub key: KeyPattern,
+    /// An unsplittable collection has none, and is read in its natural order.
+    pub index: Option<KeyIndex>,
+    pub collated: bool,
+    pub capped: bool,
+    pub expires: bool,
+    /// Clients may write here past the proxy.
+    pub adopted: bool,
+    /// The largest document read so far, from which batches are sized.
+    pub largest: AtomicUsize,
+    uuid: Id,
+    server: Arc<Server>,
+    epoch: Epoch,
+    requests: Requests,
+}
+
+/// Changes with every restart and election.
+#[derive(PartialEq)]
+struct Epoch {
+    identity: Document,
+    has_peers: bool,
+}
+
+impl Side {
+    /// `None` if the shard has no such collection.
+    pub async fn open(
+        cx: &Context,
+        name: &ShardName,
+        collection: &Collection,
+        requests: &Requests,
+    ) -> Result<Option<Side>> {
+        let (shard, namespace) = (cx.shard(name)?, &collection.namespace);
+        let server = shard.primary().await?;
+        let epoch = Epoch::read(&server, name).await?;
+        let filter = doc! { "name" => namespace.collection() };
+        let listed =
+            run(&server, doc! { "listCollections" => 1, "filter" => filter, "$db" => namespace.db() }, None)
+                .await?;
+        let Some(info) = first_batch(&listed).next() else { return Ok(None) };
+        let uuid = info.get_path("info.uuid").and_then(Id::from_value);
+        let (Some(uuid), Some("collection")) = (uuid, info.get_str("type")) else {
+            let kind = if info.get_str("type") == Some("view") { "view" } else { "time-series collection" };
+            return Err(Error::unsupported(format_args!("moving the {kind} {namespace} between shards")));
+        };
+        let options = info.get_doc("options").unwrap_or_default();
+        if options.has("encryptedFields") {
+            return Err(Error::unsupported(format_args!(
+                "moving {namespace}, which uses queryable encryption"
+            )));
+        }
+        let indexes = run(&server, list_indexes(namespace), None).await?;
+        let index = (!collection.unsplittable)
+            .then(|| KeyIndex::choose(&indexes, &collection.key, namespace, name.as_str()))
+            .transpose()?;
+        Ok(Some(Side {
+            name: name.clone(),
+            shard,
+            namespace: namespace.clone(),
+            key: collection.key.clone(),
+            index,
+            collated: options.has("collation"),
+            capped: options.flag("capped"),
+            expires: first_batch(&indexes).chain([options]).any(|spec| spec.has("expireAfterSeconds")),
+            adopted: cx.catalog().shard(name)?.adopted,
+            largest: AtomicUsize::new(0),
+            uuid,
+            server,
+            epoch,
+            requests: requests.clone(),
+        }))
+    }
+
+    pub async fn require(
+        cx: &Context,
+        name: &ShardName,
+        collection: &Collection,
+        requests: &Requests,
+    ) -> Result<Side> {
+        Side::open(cx, name, collection, requests).await?.ok_or_else(|| {
+            let message = format!("shard {name} has no collection {}", collection.namespace);
+            Error::new(Code::NAMESPACE_NOT_FOUND, message)
+        })
+    }
+
+    /// The start of a command on the collection, which fails if it has been dropped or replaced.
+    pub fn command(&self, name: &str) -> Builder {
+        let mut command = Builder::new();
+        command.put(name, self.namespace.collection()).put("$db", self.namespace.db());
+        command.put("collectionUUID", self.uuid);
+        command
+    }
+
+    pub async fn read(&self, command: Document) -> Result<Document> {
+        run(&self.server, command, None).await
+    }
+
+    /// Makes the write durable on a majority. Its write errors are left to the caller.
+    pub async fn write(&self, body: Document, field: &str, statements: Vec<Document>) -> Result<Document> {
+        let body = body.with("writeConcern", records::durable());
+        let pin: Pin = Arc::new(self.requests.0.token());
+        let reply =
+            run(&self.server, Command::from(body).with_sequence(field, statements), Some(&pin)).await?;
+        if let Some(error) = reply.get_doc("writeConcernError") {
+            return Err(Error::from_doc(error));
+        }
+        Ok(reply)
+    }
+
+    /// Makes durable whatever has been read here. Only the one true primary can.
+    pub async fn seal(&self) -> Result<()> {
+        let record = doc! { "_id" => "migrator", "format" => FORMAT, "token" => Id::random() };
+        let update = doc! { "q" => doc! { "_id" => "migrator" }, "u" => record, "upsert" => true };
+        let reply =
+            self.write(doc! { "update" => SEALS, "$db" => INTERNAL_DB }, "updates", vec![update]).await?;
+        Error::check_write(reply.doc())
+    }
+
+    /// Shows that no other server has been primary. A deposed one may not know it until it writes.
+    pub async fn prove_primary(&self) -> Result<()> {
+        if self.epoch.has_peers { self.seal().await } else { Ok(()) }
+    }
+
+    /// Fails if the server has restarted or had an election, either of which can undo what was read.
+    pub async fn confirm(&self) -> Result<()> {
+        if Epoch::read(&self.server, &self.name).await? == self.epoch {
+            Ok(())
+        } else {
+            Err(changed(&self.name))
+        }
+    }
+}
+
+impl Epoch {
+    async fn read(server: &Server, shard: &ShardName) -> Result<Epoch> {
+        let hello = run(server, doc! { "hello" => 1, "$db" => "admin" }, None).await?;
+        if !hello.flag("isWritablePrimary") {
+            return Err(changed(shard));
+        }
+        Ok(Epoch {
+            identity: doc! {
+                "process" => hello.get_path("topologyVersion.processId"),
+                "election" => hello.get("electionId"),
+            },
+            has_peers: hello.get_array("hosts").is_some_and(|hosts| hosts.iter().count() > 1),
+        })
+    }
+}
+
+fn changed(shard: &ShardName) -> Error {
+    Error::new(Code::HOST_UNREACHABLE, format!("shard {shard} has had a restart or an election"))
+}
+
+/// Runs a command on one server with Shardgate's own account.
+async fn run(server: &Server, command: impl Into<Command>, pin: Option<&Pin>) -> Result<Document> {
+    let reply = server.send(&Login::own(), &command.into(), pin).await?;
+    Error::check(reply.doc()).map(|()| reply)
+}
