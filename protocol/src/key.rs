@@ -278,7 +278,7 @@ impl KeyRange {
     }
 
     pub fn overlaps(&self, other: &KeyRange) -> bool {
-        self.min < other.max && other.min < self.max
+        self.contains(other.min.order()) || other.contains(self.min.order())
     }
 
     pub fn covers(&self, other: &KeyRange) -> bool {

@@ -3,7 +3,7 @@
 //! Ordinary comparisons stop at a type's edge and follow the collation. These cross types, read
 //! missing as null and ignore collation. `mongod` refuses them in upserts and positional projections.
 
-use crate::{Array, Doc, Document, KeyPattern, KeyRange, array, doc};
+use crate::{Array, Doc, Document, KeyPattern, KeyRange, Value, array, doc};
 
 /// A filter for the documents whose keys are in none of `ranges`.
 ///
@@ -13,7 +13,16 @@ pub fn outside<'a>(
     ranges: impl IntoIterator<Item = &'a KeyRange>,
     collated: bool,
 ) -> Document {
-    doc! { "$expr" => doc! { "$not" => [in_any(pattern, ranges, collated)] } }
+    excluding(pattern, ranges.into_iter().map(|range| (range, None)), collated)
+}
+
+/// [`outside`], where a range that comes with an `_id` excludes only that one of its documents.
+pub fn excluding<'a>(
+    pattern: &KeyPattern,
+    parts: impl IntoIterator<Item = (&'a KeyRange, Option<Value<'a>>)>,
+    collated: bool,
+) -> Document {
+    doc! { "$expr" => doc! { "$not" => [in_any(pattern, parts, collated)] } }
 }
 
 /// A filter for the documents whose keys are in one of `ranges`.
@@ -22,7 +31,7 @@ pub fn inside<'a>(
     ranges: impl IntoIterator<Item = &'a KeyRange>,
     collated: bool,
 ) -> Document {
-    doc! { "$expr" => in_any(pattern, ranges, collated) }
+    doc! { "$expr" => in_any(pattern, ranges.into_iter().map(|range| (range, None)), collated) }
 }
 
 /// A filter for what both match. `filter`'s own fields stay at the top, where `$near` and `$text` need them.
@@ -37,7 +46,7 @@ pub fn and(filter: Doc<'_>, extra: Doc<'_>) -> Document {
 
 fn in_any<'a>(
     pattern: &KeyPattern,
-    ranges: impl IntoIterator<Item = &'a KeyRange>,
+    parts: impl IntoIterator<Item = (&'a KeyRange, Option<Value<'a>>)>,
     collated: bool,
 ) -> Document {
     let key: Array = (pattern.fields().iter())
@@ -48,24 +57,25 @@ fn in_any<'a>(
             }
             // `$ifNull` would misplace BSON undefined.
             let missing = doc! { "$eq" => array![doc! { "$type" => value }, "missing"] };
-            doc! { "$cond" => array![missing, crate::Value::NULL, value] }
+            doc! { "$cond" => array![missing, Value::NULL, value] }
         })
         .collect();
     let by_bytes = collated && pattern.fields().iter().any(|field| !field.hashed);
+    let encoded = |values: Array| doc! { "$_internalKeyStringValue" => doc! { "input" => values } };
+    let has_id = |id| doc! { "$eq" => [encoded(array!["$_id"]), encoded(array![doc! { "$literal" => id }])] };
     let below = |bound: Doc<'_>| {
         let bound = doc! { "$literal" => bound.values().collect::<Array>() };
         if !by_bytes {
             return doc! { "$lt" => array!["$$key", bound] };
         }
         // Binary values compare by length first; encoding both orders of the pair equalises it.
-        let encoded = |pair: Array| doc! { "$_internalKeyStringValue" => doc! { "input" => pair } };
         doc! { "$lt" => [encoded(array!["$$key", bound]), encoded(array![bound, "$$key"])] }
     };
-    let each: Array = (ranges.into_iter())
-        .map(|range| {
+    let each: Array = (parts.into_iter())
+        .map(|(range, id)| {
             let from = (!range.min.is_min()).then(|| doc! { "$not" => [below(range.min.doc())] });
             let until = (!range.max.is_max()).then(|| below(range.max.doc()));
-            doc! { "$and" => [from, until] }
+            doc! { "$and" => [from, until, id.map(has_id)] }
         })
         .collect();
     doc! { "$let" => doc! { "vars" => doc! { "key" => key }, "in" => doc! { "$or" => each } } }

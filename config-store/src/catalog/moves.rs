@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use shardgate_protocol::{Code, Document, Error, Id, Key, KeyRange, Namespace, Result};
+use shardgate_protocol::{Code, Document, Error, Id, Key, KeyRange, KeySet, Namespace, Result, predicate};
 
 use super::{Catalog, Chunk, Collection, ShardName, Version};
 
@@ -138,6 +138,18 @@ fn received(catalog: &mut Catalog, shard: &ShardName) {
 }
 
 impl Collection {
+    /// The filter to add on `shard` for a request that can only match documents with these `keys`.
+    ///
+    /// `collated` says that the request may run under a collation.
+    pub fn hidden_filter(&self, shard: &ShardName, keys: &KeySet, collated: bool) -> Option<Document> {
+        let mut reached = (self.hidden.iter())
+            .filter(|hidden| hidden.shard == *shard && keys.overlaps(&hidden.range))
+            .map(|hidden| (&hidden.range, hidden.document.as_ref().and_then(|id| id.get("_id"))))
+            .peekable();
+        reached.peek()?;
+        Some(predicate::excluding(&self.key, reached, collated))
+    }
+
     fn begin(&mut self, plan: &Move) -> Result<()> {
         let refuse = |why: String| Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, why));
         let Move { range, from, to, .. } = plan;
