@@ -78,10 +78,12 @@ pub async fn run(
             () = cx.backends.fenced() => warn!(%id, "this migrator is being fenced; registering anew"),
         }
         options.ready.send_replace(false);
+        let was_active = cx.catalog().migrator == Some(id);
         metrics.active.set(0);
         cx.end().await;
         let leave = async {
-            if cx.backends.close().await {
+            // An operation's commands are not tracked to their end, so only a fence shows that they are over.
+            if cx.backends.close().await && !(was_active && cx.catalog().unfinished().next().is_some()) {
                 cx.membership.leave().await;
             }
         };
@@ -107,6 +109,7 @@ async fn take_over(cx: Context) {
     cx.metrics.active.set(1);
     mover::recover(&cx);
     cx.spawn(fence::revive(cx.clone()));
+    cx.until_verified().await;
     cx.spawn(operations::run(cx.clone()));
     cx.spawn(balancer::run(cx.clone()));
 }

@@ -28,6 +28,21 @@ pub async fn decide(shard: &Shard, attempt: Id, proposal: Verdict, details: Docu
     Record::parse(super::insert_once(shard, COLLECTION, attempt, fields).await?.doc())
 }
 
+/// Whether the primary has a record for `attempt`, durable or not. Only [`decide`] tells who won.
+pub async fn exists(shard: &Shard, attempt: Id) -> Result<bool> {
+    Ok(super::first(&shard.run(super::find_here(COLLECTION, attempt)).await?).is_some())
+}
+
+/// The commits that `cluster` made after it had placed more than `holds_placed` holds.
+pub async fn commits_after(shard: &Shard, cluster: Id, holds_placed: u64) -> Result<Vec<Record>> {
+    let filter = doc! {
+        "verdict" => Verdict::Commit.name(),
+        "details.cluster" => cluster,
+        "details.sequence" => doc! { "$gt" => holds_placed },
+    };
+    find(shard, filter).await
+}
+
 /// The majority-committed records that match `filter`.
 pub async fn find(shard: &Shard, filter: Document) -> Result<Vec<Record>> {
     let concern = doc! { "level" => "majority" };

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use shardgate_backend::records::decision::{self, Verdict};
-use shardgate_config_store::catalog::{Change, Decision, Hold, HoldChange};
-use shardgate_protocol::{Code, Error, Result};
+use shardgate_config_store::catalog::{Change, Decision, Hold, HoldChange, ShardName};
+use shardgate_protocol::{Code, Document, Error, Id, Result};
 
 use super::machine::{Action, Event, Migration, Outcome};
 use super::restore;
@@ -74,12 +74,23 @@ impl Context {
     /// Inserts the hold's decision record, for as long as it takes. Returns the one that won.
     pub(super) async fn decide(&self, hold: &Hold, proposal: Decision) -> Decision {
         let Some(arbiter) = &hold.arbiter else { return proposal };
-        let details = restore::describe(&self.catalog(), hold);
+        self.record_decision(arbiter, hold.attempt, proposal, restore::describe(&self.catalog(), hold)).await
+    }
+
+    pub(super) async fn record_decision(
+        &self,
+        arbiter: &ShardName,
+        attempt: Id,
+        proposal: Decision,
+        details: Document,
+    ) -> Decision {
         let verdict = if proposal == Decision::Commit { Verdict::Commit } else { Verdict::Abort };
         let decide = || async {
-            decision::decide(&*self.shard(arbiter)?, hold.attempt, verdict, details.clone()).await
+            // A shard that has left the cluster owned nothing to commit.
+            let Ok(shard) = self.shard(arbiter) else { return Ok(Verdict::Abort) };
+            Ok(decision::decide(&shard, attempt, verdict, details.clone()).await?.verdict)
         };
-        match self.persist(&format!("decide a hold on shard {arbiter}"), decide).await.verdict {
+        match self.persist(&format!("decide a hold on shard {arbiter}"), decide).await {
             Verdict::Commit => Decision::Commit,
             Verdict::Abort => Decision::Abort,
         }

@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use futures::try_join;
 use shardgate_backend::records::claims::Carrier;
-use shardgate_backend::records::decision::{self, Verdict};
+use shardgate_backend::records::decision;
 use shardgate_config_store::catalog::{
-    Change, Collection, Hidden, Hold, HoldChange, MoveChange, Scope, ShardName, Version,
+    Change, Collection, Decision, Hidden, Hold, HoldChange, MoveChange, Scope, ShardName, Version,
 };
 use shardgate_config_store::question::WaitsFor;
-use shardgate_protocol::{Code, Document, Error, Id, Key, KeyRange, Namespace, Result, Value, doc};
+use shardgate_protocol::{
+    Code, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result, Value, doc,
+};
 
 use super::cutover::{PATIENCE_MS, Steps, drive};
 use super::machine::{Action, Event, Migration, Noted, Outcome, Slice};
@@ -50,18 +52,53 @@ pub(crate) async fn change_key(cx: &Context, command: &Document) -> Result<Docum
     Ok(doc! { "committed" => committed, "ok" => 1.0 })
 }
 
+/// The question may be asked twice, in any order, so the answer is always the decision record's.
 async fn run(cx: Context, request: Request) -> Result<bool> {
-    let Request { namespace, attempt, from, before, after, .. } = &request;
+    let Request { namespace, attempt, from, .. } = &request;
     cx.until_verified().await;
-    let key = cx.catalog().collection(namespace)?.key.clone();
-    let (old, new) = (point(key.key_of(before.doc())?), point(key.key_of(after.doc())?));
-    let scopes = vec![Scope::Ranges(namespace.clone(), vec![old.clone(), new.clone()])];
-    let _lock = cx.lock_all(scopes.clone()).await;
-    // A question may be asked twice.
-    let earlier = || async { decision::find(&*cx.shard(from)?, doc! { "_id" => attempt }).await };
-    if let Some(record) = cx.persist(&format!("read a decision on shard {from}"), earlier).await.pop() {
-        return Ok(record.verdict == Verdict::Commit);
+    let mut _lock = None;
+    let result = async {
+        let plan = Plan::new(cx.catalog().collection(namespace)?, &request)?;
+        _lock = Some(cx.lock_all(plan.scopes.clone()).await);
+        let earlier = || async {
+            let Ok(shard) = cx.shard(from) else { return Ok(true) };
+            decision::exists(&shard, *attempt).await
+        };
+        if cx.persist(&format!("read a decision on shard {from}"), earlier).await {
+            return Ok(false);
+        }
+        change(&cx, &request, plan).await
+    };
+    let result = result.await;
+    if result == Ok(true)
+        || cx.record_decision(from, *attempt, Decision::Abort, doc! {}).await == Decision::Commit
+    {
+        return Ok(true);
     }
+    match result {
+        Err(error) if is_transient(&error) => Ok(false),
+        result => result,
+    }
+}
+
+struct Plan {
+    key: KeyPattern,
+    old: KeyRange,
+    new: KeyRange,
+    scopes: Vec<Scope>,
+}
+
+impl Plan {
+    fn new(collection: &Collection, request: &Request) -> Result<Plan> {
+        let key = collection.key.clone();
+        let (old, new) = (point(key.key_of(request.before.doc())?), point(key.key_of(request.after.doc())?));
+        let scopes = vec![Scope::Ranges(request.namespace.clone(), vec![old.clone(), new.clone()])];
+        Ok(Plan { key, old, new, scopes })
+    }
+}
+
+async fn change(cx: &Context, request: &Request, Plan { key, old, new, scopes }: Plan) -> Result<bool> {
+    let Request { namespace, attempt, from, before, after, .. } = request;
     let collection = Arc::clone(cx.catalog().collection(namespace)?);
     let to = collection.chunks.find(new.min.order()).owner.clone();
     if collection.key != key || collection.chunks.find(old.min.order()).owner != *from || to == *from {
@@ -72,14 +109,11 @@ async fn run(cx: Context, request: Request) -> Result<bool> {
         ..Hidden::new(shard.clone(), range, *attempt)
     };
     let (leaving, arriving) = (hide(from, old, before), hide(&to, new, after));
-    let result = attempt_change(&cx, &request, &collection, scopes, leaving, arriving).await;
+    let result = attempt_change(cx, request, &collection, scopes, leaving, arriving).await;
     // The reply waits for this, so that its client finds neither key hidden.
     clean::behind(cx.clone(), namespace.clone(), *attempt, async {}).await;
-    receipts::discard(&cx, &[from.clone(), to], doc! { "$eq" => attempt }).await;
-    match result {
-        Err(error) if error.code == Code::WRITE_CONFLICT || is_transient(&error) => Ok(false),
-        result => result,
-    }
+    receipts::discard(cx, &[from.clone(), to], doc! { "$eq" => attempt }).await;
+    result
 }
 
 async fn attempt_change(
@@ -162,11 +196,13 @@ impl KeyChange<'_> {
             ),
             self.carrier.carry(&self.donor.shard, &self.recipient.shard),
         )?;
-        self.recipient
-            .insert(from_ref(after), *validate)
-            .await?
-            .pop()
-            .map_or(Ok(()), |refused| Err(refused.error))
+        let Some(refused) = self.recipient.insert(from_ref(after), *validate).await?.pop() else {
+            return Ok(());
+        };
+        // What is in the way is not our copy, even if it looks the same.
+        let receipts = Receipts { by: *attempt, slice_min: &self.arriving.range.min };
+        receipts.record(&self.recipient, &[], from_ref(after)).await?;
+        Err(refused.error)
     }
 
     async fn seal(&mut self) -> Result<()> {

@@ -104,7 +104,8 @@ impl Context {
         }
     }
 
-    async fn until_verified(&self) {
+    /// Waits until the catalog is known to be as new as every shard.
+    pub async fn until_verified(&self) {
         drop(self.verified.subscribe().wait_for(|verified| *verified).await);
     }
 }

@@ -85,14 +85,10 @@ pub(super) async fn bring_forward(cx: &Context) -> Result<()> {
 /// The details of each, oldest first.
 async fn missed_commits(cx: &Context) -> Result<(Catalog, Vec<Document>)> {
     let catalog = cx.catalog();
-    let filter = doc! {
-        "verdict" => decision::Verdict::Commit.name(),
-        "details.cluster" => catalog.cluster,
-        "details.sequence" => doc! { "$gt" => catalog.marks.holds_placed },
-    };
     let living = catalog.shards.keys().filter(|shard| !is_dead(&catalog, shard));
-    let found =
-        try_join_all(living.map(|shard| async { decision::find(&*cx.shard(shard)?, filter.clone()).await }));
+    let found = try_join_all(living.map(|shard| async {
+        decision::commits_after(&*cx.shard(shard)?, catalog.cluster, catalog.marks.holds_placed).await
+    }));
     let mut missed = Vec::from_iter(found.await?.into_iter().flatten().map(|record| record.details));
     missed.sort_by_key(|details| details.get_i64("sequence"));
     Ok((Catalog::clone(&catalog), missed))
