@@ -21,6 +21,7 @@ mod read_preference;
 pub mod records;
 mod server;
 mod shard;
+pub mod terms;
 mod tls;
 mod topology;
 

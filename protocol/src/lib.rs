@@ -5,6 +5,7 @@ mod compression;
 mod error;
 pub mod hash;
 mod id;
+pub mod index;
 mod key;
 mod key_set;
 mod namespace;

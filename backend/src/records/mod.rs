@@ -2,6 +2,7 @@
 
 pub mod claims;
 pub mod decision;
+pub mod entries;
 pub mod fence;
 pub mod identity;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shardgate_protocol::{Code, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result, Value};
 
-use super::{Catalog, Chunk, ChunkMap, Hidden, Move, ShardName, Version};
+use super::{Catalog, Chunk, ChunkMap, GlobalIndex, Hidden, Move, ShardName, UniqueId, Version};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collection {
@@ -24,6 +24,9 @@ pub struct Collection {
     /// When an owner or a hidden range last changed.
     pub placed_at: Version,
     pub balancing: Balancing,
+    /// Only the global ones. Each shard knows its own.
+    pub indexes: Vec<GlobalIndex>,
+    pub unique_id: UniqueId,
 }
 
 /// What the balancer may do with a collection.
@@ -61,6 +64,8 @@ impl Collection {
             moves: Vec::new(),
             placed_at: 0,
             balancing: Balancing::default(),
+            indexes: Vec::new(),
+            unique_id: UniqueId::default(),
         }
     }
 
@@ -223,6 +228,8 @@ impl CollectionChange {
                 collection.chunks = ChunkMap::new(key.whole_range(), owner, version);
                 (collection.key, collection.placed_at) = (key.clone(), version);
                 (collection.unique, collection.unsplittable) = (*unique, *unsplittable);
+                // Their entries name documents by the old key.
+                collection.indexes.clear();
             }
         }
         Ok(())

@@ -7,6 +7,7 @@
 mod chunk_map;
 mod collection;
 mod hold;
+mod index;
 mod member;
 mod moves;
 mod operation;
@@ -24,6 +25,7 @@ use shardgate_protocol::{Builder, Document, Id, Namespace, Result, doc};
 pub use chunk_map::*;
 pub use collection::*;
 pub use hold::*;
+pub use index::*;
 pub use member::*;
 pub use moves::*;
 pub use operation::*;
@@ -69,6 +71,7 @@ pub enum Change {
     Topology(TopologyChange),
     Settings(SettingsChange),
     Collection(CollectionChange),
+    Index(IndexChange),
     Zone(ZoneChange),
     Move(MoveChange),
     Hold(HoldChange),
@@ -107,6 +110,7 @@ impl Catalog {
             Change::Topology(change) => change.edit(self),
             Change::Settings(change) => change.edit(self),
             Change::Collection(change) => change.edit(self),
+            Change::Index(change) => change.edit(self),
             Change::Zone(change) => change.edit(self),
             Change::Move(change) => change.edit(self),
             Change::Hold(change) => change.edit(self),
@@ -140,6 +144,7 @@ wraps!(
     Topology(TopologyChange),
     Settings(SettingsChange),
     Collection(CollectionChange),
+    Index(IndexChange),
     Zone(ZoneChange),
     Move(MoveChange),
     Hold(HoldChange),

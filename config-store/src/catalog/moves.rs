@@ -156,6 +156,9 @@ impl Collection {
         if from == to || range.min >= range.max {
             return Err(Error::bad_value("a move needs two shards and a range that holds a key"));
         }
+        if self.is_building_index() {
+            return refuse(format!("a global index is being built on {}", self.namespace));
+        }
         // The key may have been refined since the proposer looked.
         self.key.bound(range.min.doc())?;
         if self.chunks.overlapping(range).any(|chunk| chunk.owner != *from) {
