@@ -1,10 +1,18 @@
 //! A private authority and a certificate from it for loopback.
 
-use std::fs;
 use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
+use std::{fs, io};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::rustls::client::Resumption;
+use tokio_rustls::rustls::crypto::aws_lc_rs;
+use tokio_rustls::rustls::pki_types::CertificateDer;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use crate::scratch_dir;
 
@@ -31,6 +39,20 @@ impl Certificates {
         fs::write(&certificates.ca, ca_pem).expect("a scratch file");
         fs::write(&certificates.identity, identity_pem).expect("a scratch file");
         certificates
+    }
+
+    /// A full handshake, as drivers make, that trusts the standard authority.
+    pub(crate) async fn connect(socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        static CONNECTOR: LazyLock<TlsConnector> = LazyLock::new(|| {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(CertificateDer::from_pem_file(&Certificates::standard().ca));
+            let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+            let builder = builder.with_safe_default_protocol_versions().expect("the provider has them");
+            let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+            config.resumption = Resumption::disabled();
+            Arc::new(config).into()
+        });
+        CONNECTOR.connect(socket.peer_addr()?.ip().into(), socket).await
     }
 }
 

@@ -190,7 +190,7 @@ impl Cluster {
 
     /// Starts one more "proxy" or "migrator" for the caller to keep. Needs `separate`.
     pub async fn start_member(&self, role: &str) -> Member {
-        let member = self.spawn_client_of_config(role);
+        let member = self.spawn_member(role, &[]);
         member.ready().await;
         member
     }
@@ -206,18 +206,22 @@ impl Cluster {
             let args = vec!["--dir".into(), dir(), "--peers".into(), peers.join(",")];
             self.config_nodes.push(self.spawn("config", peer.clone(), args));
         }
-        self.proxies = (0..proxies).map(|_| self.spawn_client_of_config("proxy")).collect();
-        self.migrators = (0..migrators).map(|_| self.spawn_client_of_config("migrator")).collect();
+        self.proxies = (0..proxies).map(|_| self.spawn_member("proxy", &[])).collect();
+        self.migrators = (0..migrators).map(|_| self.spawn_member("migrator", &[])).collect();
     }
 
-    fn spawn_client_of_config(&self, role: &str) -> Member {
+    /// Like [`Cluster::start_member`], with more arguments and without waiting for it.
+    pub fn spawn_member(&self, role: &str, more: &[&str]) -> Member {
         let mut nodes: Vec<&str> = self.config_nodes.iter().map(|node| &*node.address).collect();
         let mut relays = Vec::new();
         if self.plan.mongod.relayed {
             relays = nodes.iter().map(|node| Relay::start(node)).collect();
             nodes = relays.iter().map(Relay::address).collect();
         }
-        let mut member = self.spawn(role, free_address(), vec!["--config".into(), nodes.join(",")]);
+        let mut args = vec!["--config".into(), nodes.join(",")];
+        args.extend(more.iter().map(|&arg| arg.into()));
+        args.extend(self.plan.mongod.relayed.then(|| "--no-config-discovery".into()));
+        let mut member = self.spawn(role, free_address(), args);
         member.config_relays = relays;
         member
     }

@@ -34,7 +34,7 @@ impl Deployment {
         let servers = (0..options.members.max(1)).map(|_| Mongod::start(&options, set.as_deref()));
         let deployment = Deployment { servers: join_all(servers).await, set };
         if let Some(set) = &deployment.set {
-            deployment.initiate(set).await;
+            deployment.initiate(set, options.args.iter().any(|arg| arg == "--configsvr")).await;
         }
         if options.access.auth {
             let root = doc! { "createUser": ROOT_USER, "pwd": ROOT_PASSWORD, "roles": ["root"] };
@@ -83,11 +83,11 @@ impl Deployment {
         self.servers.iter().map(Mongod::address).collect::<Vec<_>>().join(",")
     }
 
-    async fn initiate(&self, set: &str) {
+    async fn initiate(&self, set: &str, configsvr: bool) {
         let members =
             self.servers.iter().zip(0..).map(|(server, id)| doc! { "_id": id, "host": server.address() });
         let settings = doc! { "heartbeatIntervalMillis": 500, "electionTimeoutMillis": 4000 };
-        let config = doc! { "_id": set, "members": members.collect::<Vec<_>>(), "settings": settings };
+        let config = doc! { "_id": set, "configsvr": configsvr, "members": members.collect::<Vec<_>>(), "settings": settings };
         let admin = anonymous(&self.servers[0]).await.database("admin");
         eventually_ok("the set is initiated", || {
             admin.run_command(doc! { "replSetInitiate": &config }).into_future()

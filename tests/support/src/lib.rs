@@ -29,6 +29,7 @@ mod deployment;
 mod http;
 mod member;
 mod mongod;
+mod mongos;
 mod process;
 pub mod programs;
 mod raw;
@@ -45,6 +46,7 @@ pub use member::Member;
 pub use mongod::{
     Access, Mongod, MongodOptions, ROOT_PASSWORD, ROOT_USER, connect, key_file, mongodb_version,
 };
+pub use mongos::Mongos;
 pub use process::Process;
 pub use raw::RawClient;
 pub use relay::Relay;

@@ -19,11 +19,11 @@ pub struct Member {
 }
 
 impl Member {
-    /// Runs `shardgate ROLE --listen ADDRESS --metrics ... ARGS`, and returns without waiting for it.
+    /// Runs `shardgate ROLE --listen ADDRESS ARGS` with metrics on, and returns without waiting for it.
     pub fn spawn(binary: &Path, role: &str, address: String, args: &[String]) -> Member {
         let metrics_address = free_address();
         let mut shardgate = command(binary);
-        shardgate.args([role, "--metrics", &metrics_address]);
+        shardgate.arg(role).env("SHARDGATE_METRICS", &metrics_address);
         if role != "migrator" {
             shardgate.args(["--listen", &address]);
         }

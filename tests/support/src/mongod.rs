@@ -35,6 +35,18 @@ impl Access {
         let options: Vec<&str> = options.iter().copied().chain(tls.as_deref()).collect();
         format!("mongodb://{login}{hosts}/{}{}", if options.is_empty() { "" } else { "?" }, options.join("&"))
     }
+
+    /// Makes a `mongod` or `mongos` demand it.
+    pub(crate) fn demand(self, server: &mut Command) {
+        if self.auth {
+            server.arg("--keyFile").arg(key_file());
+        }
+        if self.tls {
+            let Certificates { ca, identity } = Certificates::standard();
+            server.args(["--tlsMode", "requireTLS", "--tlsAllowConnectionsWithoutCertificates"]);
+            server.arg("--tlsCertificateKeyFile").arg(identity).arg("--tlsCAFile").arg(ca);
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -89,14 +101,7 @@ impl Mongod {
         if let Some(set) = set {
             mongod.args(["--replSet", set]);
         }
-        if options.access.auth {
-            mongod.arg("--keyFile").arg(key_file());
-        }
-        if options.access.tls {
-            let Certificates { ca, identity } = Certificates::standard();
-            mongod.args(["--tlsMode", "requireTLS", "--tlsAllowConnectionsWithoutCertificates"]);
-            mongod.arg("--tlsCertificateKeyFile").arg(identity).arg("--tlsCAFile").arg(ca);
-        }
+        options.access.demand(&mut mongod);
         mongod.args(&options.args);
 
         let process = Process::start(&format!("mongod-{port}"), mongod);

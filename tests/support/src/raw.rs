@@ -1,15 +1,24 @@
 //! One connection that sends exactly what it is told: no handshake, sessions or retries.
 
+use std::collections::HashMap;
 use std::io;
+use std::sync::LazyLock;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
+use shardgate_protocol::scram::{Greeting, Keys, Mechanism, Salt, random_nonce};
 use shardgate_protocol::wire::{self, Envelope};
-use shardgate_protocol::{Command, Document, Error};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use shardgate_protocol::{Command, Document, Error, Value, doc};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::{Access, Certificates, ROOT_PASSWORD, ROOT_USER};
+
+trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
+
 pub struct RawClient {
-    stream: TcpStream,
+    stream: Box<dyn Stream>,
     input: BytesMut,
     output: BytesMut,
     last_id: i32,
@@ -17,9 +26,46 @@ pub struct RawClient {
 
 impl RawClient {
     pub async fn connect(address: &str) -> io::Result<RawClient> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        Ok(RawClient { stream, input: BytesMut::new(), output: BytesMut::new(), last_id: 0 })
+        RawClient::connect_with(address, Access::default()).await
+    }
+
+    /// Uses TLS and logs in as [`ROOT_USER`], where `access` demands it.
+    pub async fn connect_with(address: &str, access: Access) -> io::Result<RawClient> {
+        let socket = TcpStream::connect(address).await?;
+        socket.set_nodelay(true)?;
+        let stream: Box<dyn Stream> = match access.tls {
+            true => Box::new(Certificates::connect(socket).await?),
+            false => Box::new(socket),
+        };
+        let mut client = RawClient { stream, input: BytesMut::new(), output: BytesMut::new(), last_id: 0 };
+        if access.auth {
+            client.log_in().await.map_err(io::Error::other)?;
+        }
+        Ok(client)
+    }
+
+    async fn log_in(&mut self) -> anyhow::Result<()> {
+        // As in a driver, the password is stretched once for all connections.
+        static KEYS: LazyLock<Mutex<HashMap<Salt, Keys>>> = LazyLock::new(Mutex::default);
+        const MECHANISM: Mechanism = Mechanism::Sha256;
+
+        let greeting = Greeting::new(ROOT_USER, random_nonce());
+        let start = doc! {
+            "saslStart" => 1, "mechanism" => MECHANISM.name(), "payload" => Bytes::from(greeting.message()),
+            "options" => doc! { "skipEmptyExchange" => true }, "$db" => "admin",
+        };
+        let started = self.exchange(&start.into()).await?;
+        let challenge = greeting.challenged(sasl_payload(&started)?)?;
+        let derive = |salt: &Salt| Keys::derive(MECHANISM, ROOT_USER, ROOT_PASSWORD, salt).expect("ASCII");
+        let (proof, expected) =
+            challenge.prove(KEYS.lock().entry(challenge.salt().clone()).or_insert_with_key(derive));
+        let finish = doc! {
+            "saslContinue" => 1, "conversationId" => started.get("conversationId"),
+            "payload" => Bytes::from(proof), "$db" => "admin",
+        };
+        let finished = self.exchange(&finish.into()).await?;
+        anyhow::ensure!(sasl_payload(&finished)? == expected.as_bytes(), "the server's proof is wrong");
+        Ok(())
     }
 
     /// Runs `body` on `db` and gives the reply, whatever its `ok`.
@@ -46,11 +92,13 @@ impl RawClient {
         self.output.clear();
         wire::encode(Envelope { id: self.last_id, ..envelope }, command, &mut self.output);
         self.stream.write_all(&self.output).await?;
+        self.stream.flush().await?;
         Ok(self.last_id)
     }
 
     pub async fn send_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.stream.write_all(bytes).await
+        self.stream.write_all(bytes).await?;
+        self.stream.flush().await
     }
 
     pub async fn receive(&mut self) -> io::Result<(Envelope, Command)> {
@@ -58,7 +106,7 @@ impl RawClient {
     }
 
     /// One whole message, unparsed. A closed connection is `UnexpectedEof` or a reset.
-    pub async fn receive_frame(&mut self) -> io::Result<bytes::Bytes> {
+    pub async fn receive_frame(&mut self) -> io::Result<Bytes> {
         loop {
             let length = wire::frame_length(&self.input).map_err(io::Error::other)?;
             match length {
@@ -72,4 +120,9 @@ impl RawClient {
             }
         }
     }
+}
+
+fn sasl_payload(reply: &Document) -> anyhow::Result<&[u8]> {
+    Error::check(reply.doc())?;
+    Ok(reply.get("payload").and_then(Value::as_binary).map_or(&[], |(_, bytes)| bytes))
 }
