@@ -118,7 +118,8 @@ impl State {
         if let Some(receipt) = since.find(|receipt| receipt.proposal == proposal.id) {
             return Ok(Outcome::Decided(receipt.result.clone()));
         }
-        if proposal.after < self.forgotten {
+        // An index that this log hasn't reached comes from before the store was restored.
+        if !(self.forgotten..self.index()).contains(&proposal.after) {
             return Ok(Outcome::Forgotten);
         }
         let next = match proposal.member {
@@ -186,5 +187,129 @@ impl fmt::Display for Command {
 impl fmt::Debug for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use openraft::testing::log_id;
+    use proptest::prelude::*;
+    use shardgate_protocol::doc;
+
+    use super::*;
+    use crate::catalog::{Member, MemberChange, Role};
+    use crate::encoding::encode;
+    use crate::raft::Types;
+
+    pub(crate) fn entry(index: u64, command: Command) -> Entry {
+        Entry { log_id: log_id::<Types>(1, 1, index), payload: EntryPayload::Normal(command) }
+    }
+
+    pub(crate) fn found() -> Command {
+        Command::Found { lineage: Id::random(), catalog: encode(&Catalog::default()) }
+    }
+
+    pub(crate) fn proposal(after: u64) -> Proposal {
+        Proposal { id: Id::random(), after, member: None, change: encode(&Change::Log(doc! {})) }
+    }
+
+    fn founded() -> State {
+        let mut state = State::default();
+        state.apply(entry(1, found())).unwrap();
+        state
+    }
+
+    fn send(state: &mut State, proposal: &Proposal) -> Outcome {
+        state.apply(entry(state.index() + 1, Command::Propose(proposal.clone()))).unwrap()
+    }
+
+    fn advance(state: &mut State, changes: usize) {
+        for _ in 0..changes {
+            send(state, &proposal(state.index()));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(50))]
+        #[test]
+        fn copies_in_any_order_and_across_snapshots_apply_once(
+            sends in prop::collection::vec((0..8usize, any::<bool>()), 0..30),
+        ) {
+            let mut state = founded();
+            let proposals: Vec<Proposal> = (0..8).map(|_| proposal(1)).collect();
+            let mut first = std::collections::BTreeMap::new();
+            for (which, restart) in sends {
+                let outcome = send(&mut state, &proposals[which]);
+                prop_assert_eq!(&*first.entry(which).or_insert(outcome.clone()), &outcome);
+                if restart {
+                    state = decode(&encode(&state)).unwrap();
+                }
+            }
+            prop_assert_eq!(state.catalog.changelog.len(), first.len());
+        }
+    }
+
+    #[test]
+    fn a_late_copy_of_a_refused_proposal_stays_refused() {
+        let (mut state, id) = (founded(), Id::random());
+        let early = Proposal { member: Some(id), ..proposal(1) };
+        let refused = send(&mut state, &early);
+        assert_eq!(refused, Outcome::Decided(Err(not_a_member(id))));
+        let join = MemberChange::Join(Member { id, role: Role::Proxy, address: String::new(), started: 0 });
+        send(&mut state, &Proposal { change: encode(&Change::from(join)), ..proposal(1) });
+        assert_eq!(send(&mut state, &early), refused);
+    }
+
+    #[test]
+    fn a_copy_that_outlives_its_receipt_is_not_applied() {
+        let (mut state, old) = (founded(), proposal(1));
+        send(&mut state, &old);
+        advance(&mut state, RECEIPTS - 1);
+        assert_eq!(send(&mut state, &old), Outcome::Decided(Ok(1)));
+        advance(&mut state, 1);
+        assert_eq!(send(&mut state, &old), Outcome::Forgotten);
+        assert_eq!(send(&mut state, &proposal(u64::MAX)), Outcome::Forgotten);
+        assert_eq!(state.catalog.version, RECEIPTS as u64 + 1);
+    }
+
+    #[test]
+    fn only_the_first_founding_counts() {
+        let mut state = founded();
+        advance(&mut state, 1);
+        let position = state.position;
+        state.apply(entry(3, found())).unwrap();
+        assert_eq!((state.position, state.catalog.version), (position, 1));
+    }
+
+    #[test]
+    fn missed_changes_come_whole_or_not_at_all() {
+        let mut state = founded();
+        advance(&mut state, STEPS + 2);
+        let versions =
+            |since| state.steps_since(since).map(|steps| Vec::from_iter(steps.iter().map(|s| s.version)));
+        let last = state.catalog.version;
+        assert_eq!(versions(last), Some(vec![]));
+        assert_eq!(versions(2), Some(Vec::from_iter(3..=last)));
+        assert_eq!((versions(1), versions(last + 1)), (None, None));
+    }
+
+    #[test]
+    fn a_store_that_went_back_is_noticed_even_once_its_version_has_caught_up() {
+        let mut state = founded();
+        advance(&mut state, 2);
+        let (mut copy, shared) = (state.clone(), state.position);
+        advance(&mut state, 2);
+        assert!(state.descends_from(shared) && state.descends_from(state.position));
+        for _ in 0..4 {
+            assert!(copy.descends_from(shared) && !copy.descends_from(state.position));
+            advance(&mut copy, 1);
+        }
+        assert!(!state.descends_from(founded().position));
+    }
+
+    #[test]
+    fn an_unreadable_change_is_an_error_and_not_a_refusal() {
+        let unknown = Proposal { change: encode(&"ChangeFromTheFuture"), ..proposal(1) };
+        assert!(founded().apply(entry(2, Command::Propose(unknown))).is_err());
     }
 }

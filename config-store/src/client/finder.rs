@@ -25,6 +25,8 @@ const WARN_EVERY: Duration = Duration::from_secs(30);
 
 pub(super) struct Finder {
     given: Vec<String>,
+    /// Whether to try the addresses that nodes give for each other too.
+    discovers: bool,
     security: Security,
     /// The group's addresses, as the last leader gave them.
     learned: Mutex<Vec<String>>,
@@ -35,9 +37,10 @@ pub(super) struct Finder {
 }
 
 impl Finder {
-    pub fn new(given: Vec<String>, security: Security) -> Finder {
+    pub fn new(given: Vec<String>, discovers: bool, security: Security) -> Finder {
         Finder {
             given,
+            discovers,
             security,
             learned: Mutex::default(),
             cluster: OnceLock::new(),
@@ -46,7 +49,9 @@ impl Finder {
     }
 
     pub fn learn(&self, addresses: Vec<String>) {
-        *self.learned.lock() = addresses;
+        if self.discovers {
+            *self.learned.lock() = addresses;
+        }
     }
 
     /// Waits for a leader. Fails only if every node refuses this process.
@@ -73,7 +78,7 @@ impl Finder {
                 }
                 Ok((link, _)) => {
                     let nodes = &link.status().nodes;
-                    for new in nodes.iter().filter(|node| known.insert((*node).clone())) {
+                    for new in nodes.iter().filter(|node| self.discovers && known.insert((*node).clone())) {
                         attempts.push(self.attempt(new.clone(), Duration::ZERO));
                     }
                     if nodes.is_empty() { "not yet part of a group" } else { "not the leader" }.to_owned()

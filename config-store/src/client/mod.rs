@@ -31,7 +31,12 @@ pub struct Client(Arc<Leader>);
 impl Client {
     /// Any one reachable node is enough to find the others. Nothing connects until the first call.
     pub fn new(addresses: Vec<String>, security: Security) -> Client {
-        Client(Arc::new(Leader::on_demand(Arc::new(Finder::new(addresses, security)))))
+        Client(Arc::new(Leader::on_demand(Arc::new(Finder::new(addresses, true, security)))))
+    }
+
+    /// Uses these addresses and no others, as when the nodes are behind tunnels.
+    pub fn without_discovery(addresses: Vec<String>, security: Security) -> Client {
+        Client(Arc::new(Leader::on_demand(Arc::new(Finder::new(addresses, false, security)))))
     }
 
     /// Applies the change once, or returns the catalog's refusal. After an error that

@@ -108,3 +108,60 @@ fn decide(own: &Status, survey: &[io::Result<Status>]) -> Result<Next> {
     }
     Ok(if status.id == own.id { Next::Found(seats) } else { Next::Wait(format!("{founder} will form it")) })
 }
+
+#[cfg(test)]
+mod tests {
+    use shardgate_protocol::Id;
+
+    use super::*;
+
+    const PEERS: [&str; 3] = ["a:1", "b:1", "c:1"];
+
+    fn blank(id: NodeId) -> Status {
+        let peers = PEERS.map(String::from).into();
+        Status { id, peers, nodes: vec![], leads: false, cluster: None, index: 0, version: 0, seed: None }
+    }
+
+    fn formed(id: NodeId, nodes: &[&str]) -> Status {
+        let nodes = nodes.iter().map(|node| node.to_string()).collect();
+        Status { nodes, cluster: Some(Id::default()), ..blank(id) }
+    }
+
+    fn restored(id: NodeId, version: u64) -> Status {
+        Status { seed: Some((Id::default(), version)), ..blank(id) }
+    }
+
+    /// What each node that is up and has no group does.
+    fn steps(nodes: [Option<Status>; 3]) -> Vec<&'static str> {
+        let survey = nodes.clone().map(|node| node.ok_or(io::ErrorKind::ConnectionRefused.into()));
+        let step = |own| match decide(own, &survey) {
+            Ok(Next::Found(_)) => "found",
+            Ok(Next::Rejoin(_)) => "rejoin",
+            Ok(Next::Wait(_)) => "wait",
+            Err(_) => "fail",
+        };
+        nodes.iter().flatten().filter(|node| node.nodes.is_empty()).map(step).collect()
+    }
+
+    #[test]
+    fn one_node_founds_the_group_once_all_agree() {
+        assert_eq!(steps([1, 2, 3].map(blank).map(Some)), ["found", "wait", "wait"]);
+        assert_eq!(steps([Some(blank(1)), Some(blank(2)), None]), ["wait"; 2]);
+        let other = Status { peers: vec!["c:1".into(), "d:1".into()], ..blank(3) };
+        assert_eq!(steps([blank(1), blank(2), other].map(Some))[..2], ["wait"; 2]);
+        assert_eq!(steps([1, 1, 3].map(blank).map(Some)), ["fail"; 3]);
+    }
+
+    #[test]
+    fn an_empty_node_joins_a_group_unasked_only_in_its_own_place() {
+        assert_eq!(steps([blank(1), blank(2), formed(3, &PEERS)].map(Some)), ["rejoin"; 2]);
+        assert_eq!(steps([blank(1), blank(2), formed(3, &["c:1"])].map(Some)), ["wait"; 2]);
+    }
+
+    #[test]
+    fn a_backup_founds_the_group_or_stops_its_node() {
+        assert_eq!(steps([blank(1), restored(2, 5), restored(3, 5)].map(Some)), ["wait", "found", "wait"]);
+        assert_eq!(steps([blank(1), restored(2, 5), restored(3, 6)].map(Some)), ["fail"; 3]);
+        assert_eq!(steps([restored(1, 5), formed(2, &PEERS), formed(3, &PEERS)].map(Some)), ["fail"]);
+    }
+}

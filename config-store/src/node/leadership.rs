@@ -84,7 +84,7 @@ async fn prepare(core: &Core) -> Result<bool> {
 async fn until(core: &Core, condition: impl Fn(&RaftMetrics<Types>) -> bool) -> Result<u64> {
     let stopped =
         |why: &dyn ToString| Error::internal(format!("the config node stopped: {}", why.to_string()));
-    let mut watched = core.raft.metrics();
+    let (mut watched, mut was_alone) = (core.raft.metrics(), None);
     loop {
         let alone = {
             let metrics = watched.borrow_watched();
@@ -94,8 +94,11 @@ async fn until(core: &Core, condition: impl Fn(&RaftMetrics<Types>) -> bool) -> 
             }
             metrics.membership_config.nodes().count() == 1
         };
-        // A node on its own needs no timers, and so costs nothing while idle.
-        core.raft.runtime_config().tick(!alone);
+        // A node on its own needs no timers, and so costs nothing while idle. Setting the switch wakes
+        // Raft, which publishes metrics and wakes this loop, so it is set only when it changes.
+        if was_alone.replace(alone) != Some(alone) {
+            core.raft.runtime_config().tick(!alone);
+        }
         let changed = timeout(if alone { Duration::MAX } else { RECHECK }, watched.changed()).await;
         changed.unwrap_or(Ok(())).map_err(|_| stopped(&"Raft ended"))?;
     }

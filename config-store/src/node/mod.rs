@@ -253,6 +253,8 @@ fn raft_config() -> Config {
         snapshot_policy: SnapshotPolicy::LogsSinceLast(2000),
         max_in_snapshot_log_to_keep: 500,
         broadcast_submitted_on_append: Some(true),
+        // A node whose directory was put back to an older copy is safest brought up to date at once.
+        allow_log_reversion: Some(true),
         backoff: Some("25ms 50ms ...250ms".into()),
         ..Config::default()
     }

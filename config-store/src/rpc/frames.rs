@@ -150,3 +150,40 @@ impl<T, M: Serialize> Drop for Abandon<'_, T, M> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::duplex;
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(2);
+
+    #[tokio::test(start_paused = true)]
+    async fn an_idle_peer_is_waited_for_and_a_silent_one_is_not() {
+        let (ours, theirs) = duplex(64);
+        let (mut reader, _outbox, _writer) = split(Box::new(ours), PATIENCE);
+        let (_unread, outbox, writer) = split(Box::new(theirs), PATIENCE);
+        let writer = tokio::spawn(writer);
+        let long = "x".repeat(1000);
+        let late = async {
+            tokio::time::sleep(10 * PATIENCE).await;
+            outbox.send(&long).await
+        };
+        assert_eq!(tokio::join!(reader.next::<String>(), late).0.unwrap(), long);
+        writer.abort();
+        assert_eq!(reader.next::<String>().await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+    }
+
+    #[tokio::test]
+    async fn a_malformed_frame_is_an_error() {
+        let deep = [&[0, 0, 4, 0][..], &[0x91; 1023], &[0xc0]].concat();
+        for bytes in [&[0xff; 4][..], &[0, 0, 0, 9, 1], &[0, 0, 0, 1, 0xc1], &deep] {
+            let (ours, mut theirs) = duplex(2048);
+            theirs.write_all(bytes).await.unwrap();
+            drop(theirs);
+            let (mut reader, _outbox, _writer) = split(Box::new(ours), PATIENCE);
+            assert!(reader.next::<serde::de::IgnoredAny>().await.is_err());
+        }
+    }
+}

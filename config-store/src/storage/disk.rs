@@ -15,7 +15,7 @@ use crate::encoding::{decode, encode};
 use crate::errors::{at_path, illegal};
 use crate::raft::{Entry, LogId, NodeId, Vote};
 
-const FACTS: TableDefinition<&str, &[u8]> = TableDefinition::new("facts");
+pub(super) const FACTS: TableDefinition<&str, &[u8]> = TableDefinition::new("facts");
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 /// The log is read from memory, so the cache serves only the path to the pages being written.
 const CACHE_BYTES: usize = 256 * 1024;

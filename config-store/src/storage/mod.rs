@@ -4,6 +4,8 @@ mod disk;
 pub(crate) mod file;
 mod log;
 mod machine;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 

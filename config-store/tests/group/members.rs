@@ -130,3 +130,11 @@ async fn a_member_that_vanishes_stays_listed_but_not_connected() {
     assert_eq!(group.client().read().await.unwrap().members.len(), 1);
     assert_eq!(group.client().connected().await.unwrap(), []);
 }
+
+#[tokio::test]
+async fn an_idle_node_lets_its_thread_sleep() {
+    let _group = Group::start(1).await;
+    let runtime = tokio::runtime::Handle::current().metrics();
+    let parked = runtime.worker_park_count(0);
+    eventually(async || (runtime.worker_park_count(0) > parked + 10).then_some(())).await;
+}

@@ -1,11 +1,12 @@
+use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use prometheus::{Registry, TextEncoder};
-use shardgate_config_store::catalog::{Catalog, Change, Role};
+use shardgate_config_store::catalog::{Catalog, Change, OperationChange, Role};
 use shardgate_config_store::{Client, Membership, Node, NodeOptions, Questions, Security};
-use shardgate_protocol::{Result, doc};
+use shardgate_protocol::{Id, Result, doc};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio::time::{sleep, timeout};
@@ -93,6 +94,33 @@ impl Group {
         }
     }
 
+    /// Stops the node and deletes its directory.
+    pub async fn wipe(&mut self, node: usize) {
+        self.stop(node).await;
+        fs::remove_dir_all(self.dir(node)).unwrap();
+    }
+
+    /// Of a stopped node.
+    pub fn copy_dir(&self, from: usize, to: usize) {
+        fs::create_dir(self.dir(to)).unwrap();
+        for file in fs::read_dir(self.dir(from)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), self.dir(to).join(file.file_name())).unwrap();
+        }
+    }
+
+    /// Waits for exactly these nodes to vote and to have the leader's catalog.
+    pub async fn settles_on(&self, nodes: &[usize]) {
+        let client = self.client();
+        let mut expected: Vec<String> = nodes.iter().map(|node| self.address(*node)).collect();
+        expected.sort();
+        eventually(async || {
+            let reports = client.nodes().await.ok()?;
+            let even = reports.iter().all(|node| node.voter && node.version == reports[0].version);
+            (even && reports.iter().map(|node| &node.address).eq(&expected)).then_some(())
+        })
+        .await;
+    }
+
     pub fn node(&self, node: usize) -> &Node {
         &self.nodes[node].as_ref().unwrap().0
     }
@@ -137,4 +165,14 @@ pub fn mark(number: i64) -> Change {
 
 pub fn marks(catalog: &Catalog) -> Vec<i64> {
     catalog.changelog.iter().filter_map(|entry| entry.get_i64("n")).collect()
+}
+
+pub fn add_shard(uri: &str) -> Change {
+    OperationChange::Submit { id: Id::random(), submitter: None, command: doc! { "addShard" => uri } }.into()
+}
+
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T>, reason: &str) {
+    let message = result.err().expect("it was not refused").message;
+    assert!(message.contains(reason), "refused with: {message}");
 }
