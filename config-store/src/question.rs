@@ -41,6 +41,8 @@ pub enum WaitsFor {
     Nothing,
     /// Writes and open transactions.
     Writes,
+    /// Running reads too, but not the cursors that they left open.
+    Requests,
     /// Reads and cursors too. A cursor that holds this up for 10 s is spooled or ended.
     Everything,
 }

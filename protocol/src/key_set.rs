@@ -18,6 +18,11 @@ impl Interval {
         Interval { high: [&prefix[..], &[BEYOND]].concat(), low: prefix }
     }
 
+    /// Whether [`Interval::prefixed`] could have made it.
+    pub fn is_prefix(&self) -> bool {
+        self.high.strip_suffix(&[BEYOND]) == Some(&self.low)
+    }
+
     pub fn overlaps(&self, range: &KeyRange) -> bool {
         range.min.order() < &self.high[..] && (&self.low[..] < range.max.order() || range.max.is_max())
     }

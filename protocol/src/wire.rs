@@ -2,7 +2,7 @@
 //!
 //! Parsing shares the frame's buffer and checks framing only; [`Command::validate`] checks the BSON.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::raw::{find_nul, read_i32, read_length};
 use crate::{Code, Compressor, Doc, Document, Error, MAX_MESSAGE_BYTES, Result};
@@ -126,6 +126,13 @@ pub fn expanded_length(frame: &[u8]) -> usize {
         (Some(OP_COMPRESSED), Some(size)) => HEADER_BYTES + size,
         _ => frame.len(),
     }
+}
+
+/// Enough of the envelope of a message that won't be parsed to refuse it.
+pub fn peek_envelope(start: &[u8]) -> Envelope {
+    let word = |at: usize| start.get(at..).and_then(read_i32).unwrap_or_default();
+    let more_to_come = word(12) == OP_MSG && word(16) as u32 & MORE_TO_COME != 0;
+    Envelope { id: word(4), more_to_come, legacy: word(12) == OP_QUERY, ..Envelope::default() }
 }
 
 /// Reads one whole message. After an error the connection can't be trusted and must close.
@@ -280,6 +287,20 @@ pub fn encode(envelope: Envelope, command: &Command, out: &mut BytesMut) {
     out.put_u8(compressor as u8);
     out.put_slice(&packed);
     set_length(out, start, 0);
+}
+
+/// One message with only a body, which isn't copied unless the envelope needs that.
+pub fn encode_shared(envelope: Envelope, body: Document) -> impl Buf {
+    let mut head = BytesMut::new();
+    if envelope.checksum || envelope.compressor.is_some() {
+        encode(envelope, &body.into(), &mut head);
+        return head.chain(Bytes::new());
+    }
+    let empty = Command::default();
+    encode(envelope, &empty, &mut head);
+    head.truncate(head.len() - empty.size());
+    set_length(&mut head, 0, body.as_bytes().len());
+    head.chain(body.into_bytes())
 }
 
 fn encode_sections(envelope: Envelope, command: &Command, out: &mut BytesMut) {

@@ -1,0 +1,99 @@
+//! Merges sorted streams into one.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use futures::future::{BoxFuture, try_join_all};
+use shardgate_protocol::{Doc, Document, Error, Result, order};
+
+use super::{Batch, BoxStream, Stream};
+
+/// The field in which shards send each document's sort key, as an array with an item per sort field,
+/// or as one value that is not an array.
+pub(crate) const SORT_KEY: &str = "__shardgateSortKey";
+
+/// Which fields of a sort specification descend. A `$meta` score always does.
+pub(crate) fn descending(sort: Doc<'_>) -> Vec<bool> {
+    sort.values().map(|direction| direction.as_f64().is_none_or(|direction| direction < 0.0)).collect()
+}
+
+/// Merges streams that are each sorted by their [`SORT_KEY`], and removes that field.
+/// Ties go to the earlier stream.
+pub(crate) fn merge_sorted(streams: Vec<BoxStream>, descending: Vec<bool>) -> BoxStream {
+    let input = |stream| Input { stream: Some(stream), rest: Vec::new().into_iter(), head: None };
+    Box::new(Merge { inputs: streams.into_iter().map(input).collect(), heads: BinaryHeap::new(), descending })
+}
+
+struct Merge {
+    inputs: Vec<Input>,
+    /// The encoded key of each input's head.
+    heads: BinaryHeap<Reverse<(Vec<u8>, usize)>>,
+    descending: Vec<bool>,
+}
+
+struct Input {
+    /// Absent once it has given its last batch.
+    stream: Option<BoxStream>,
+    rest: std::vec::IntoIter<Document>,
+    head: Option<Document>,
+}
+
+impl Input {
+    async fn refill(&mut self, want: Option<usize>) -> Result<()> {
+        while let (0, Some(stream)) = (self.rest.len(), &mut self.stream) {
+            let Batch { documents, last } = stream.next(want).await?;
+            self.rest = documents.into_iter();
+            self.stream.take_if(|_| last);
+        }
+        Ok(())
+    }
+}
+
+impl Merge {
+    /// Moves an input's next document into the heap, reusing `key`'s allocation.
+    fn promote(&mut self, index: usize, mut key: Vec<u8>) -> Result<()> {
+        let input = &mut self.inputs[index];
+        let Some(document) = input.rest.next() else { return Ok(()) };
+        let sent = document.get(SORT_KEY).ok_or_else(|| Error::internal("a shard sent no sort key"))?;
+        let values =
+            sent.as_array().unwrap_or_default().values().chain(sent.as_array().is_none().then_some(sent));
+        key.clear();
+        for (value, &descending) in values.zip(&self.descending) {
+            let start = key.len();
+            order::encode(value, &mut key);
+            if descending {
+                key[start..].iter_mut().for_each(|byte| *byte = !*byte);
+            }
+        }
+        input.head = Some(document);
+        self.heads.push(Reverse((key, index)));
+        Ok(())
+    }
+}
+
+impl Stream for Merge {
+    fn next(&mut self, want: Option<usize>) -> BoxFuture<'_, Result<Batch>> {
+        Box::pin(async move {
+            let headless = self.inputs.iter_mut().filter(|input| input.head.is_none());
+            try_join_all(headless.map(|input| input.refill(want))).await?;
+            for index in 0..self.inputs.len() {
+                if self.inputs[index].head.is_none() {
+                    self.promote(index, Vec::new())?;
+                }
+            }
+            let mut documents = Vec::new();
+            while let Some(Reverse((key, index))) = self.heads.pop() {
+                documents
+                    .extend(self.inputs[index].head.take().map(|head| head.without(&[SORT_KEY]).finish()));
+                self.promote(index, key)?;
+                let input = &self.inputs[index];
+                // An input that has run dry may yet hold the next document.
+                if (input.head.is_none() && input.stream.is_some()) || Some(documents.len()) == want {
+                    break;
+                }
+            }
+            let last = self.heads.is_empty() && self.inputs.iter().all(|input| input.stream.is_none());
+            Ok(Batch { documents, last })
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! `find`: forwarded to one shard, or scattered and merged.
+
+use std::sync::Arc;
+
+use shardgate_config_store::catalog::ShardName;
+use shardgate_protocol::{Builder, Doc, Document, Result, doc};
+
+use super::{Read, point};
+use crate::cursor::{self, FIRST_BATCH, Paging, SORT_KEY};
+use crate::{Request, aggregate, cluster};
+
+/// Where a filter can't leave hidden documents out, the shard says in this field whether it owns each.
+const OWNED: &str = "__shardgateOwned";
+
+pub(super) async fn run(request: Arc<Request>) -> Result<Document> {
+    if request.db == "config" {
+        return Box::pin(cluster::config::read(request)).await;
+    }
+    let Some(read) = Read::admit(&request).await? else {
+        return Box::pin(aggregate::read_as_pipeline(request.clone())).await;
+    };
+    match &read.route.targets[..] {
+        [target] if target.hidden.is_none() || !is_positional(request.body()) => {
+            let _flight = match point::share(&read, target).await {
+                point::Outcome::Answered(reply) => return Ok(reply),
+                point::Outcome::Alone(flight) => flight,
+            };
+            cursor::forward(
+                &request,
+                &read.ticket,
+                &target.shard,
+                read.for_target(&request.command.body, target),
+            )
+            .await
+        }
+        _ => Box::pin(scatter(read)).await,
+    }
+}
+
+async fn scatter(read: Read<'_>) -> Result<Document> {
+    let Read { request, ticket, .. } = &read;
+    let Scatter { commands, descending, marked, skip, limit, mut paging } = Scatter::plan(&read)?;
+    let mut streams;
+    if request.body().flag("allowPartialResults") {
+        (streams, paging.partial) = cursor::open_reachable(request, ticket, commands).await?;
+    } else {
+        streams = cursor::open_all(request, ticket, commands).await?;
+    }
+    if marked {
+        let owned = |document: Document| document.flag(OWNED).then(|| document.without(&[OWNED]).finish());
+        streams = streams.into_iter().map(|stream| cursor::filter_map(stream, owned)).collect();
+    }
+    let merged = match descending {
+        Some(descending) => cursor::merge_sorted(streams, descending),
+        None => cursor::union(streams),
+    };
+    cursor::reply(request, Some(ticket), read.namespace.clone(), cursor::window(merged, skip, limit), paging)
+        .await
+}
+
+/// What each shard is asked, and what is done with the answers.
+pub(super) struct Scatter {
+    pub commands: Vec<(ShardName, Document)>,
+    /// The direction of each sort key, if the results are merged in order.
+    pub descending: Option<Vec<bool>>,
+    marked: bool,
+    skip: usize,
+    limit: Option<usize>,
+    paging: Paging,
+}
+
+impl Scatter {
+    pub fn plan(read: &Read<'_>) -> Result<Scatter> {
+        let (request, body) = (read.request, read.request.body());
+        let skip = request.count_option("skip")?.unwrap_or(0);
+        let limit = request.count_option("limit")?.filter(|&limit| limit > 0);
+        let first = request.count_option("batchSize")?;
+        let sort = request.doc_option("sort")?.filter(|sort| !sort.is_empty() && !sort.has("$natural"));
+        let (key, descending) = match sort {
+            Some(sort) => (Some("sortKey"), Some(cursor::descending(sort))),
+            None if is_near(read.filter) => (Some("geoNearDistance"), Some(vec![false])),
+            None => (None, None),
+        };
+        let marked = is_positional(body) && read.route.targets.iter().any(|target| target.hidden.is_some());
+
+        let mut projection = request.doc_option("projection")?.unwrap_or_default().without(&[]);
+        projection.put(SORT_KEY, key.map(|key| doc! { "$meta" => key }));
+        let mut command =
+            body.without(&["skip", "limit", "batchSize", "singleBatch", "projection", "allowPartialResults"]);
+        let beyond_skip = |count: usize| count.saturating_add(skip);
+        command.put("limit", limit.filter(|_| !marked).map(beyond_skip));
+        // The shards' first batches are held at once, so a large one is fetched in steps.
+        let wanted = beyond_skip(first.unwrap_or(FIRST_BATCH));
+        command.put("batchSize", if first == Some(0) { 0 } else { wanted.min(10 * FIRST_BATCH) });
+        let finish = |mut command: Builder, mut projection: Builder| {
+            command.put("projection", projection.finish()).finish()
+        };
+        let commands = if marked {
+            let each = read.route.targets.iter().map(|target| {
+                let (mut projection, always) = (projection.clone(), doc! { "$literal" => true });
+                let hidden = target.hidden.as_ref().and_then(|hidden| hidden.get("$expr"));
+                projection.put(OWNED, hidden.unwrap_or(always.doc().as_value()));
+                (target.shard.clone(), finish(command.clone(), projection))
+            });
+            each.collect()
+        } else {
+            read.for_each_target(&finish(command, projection))
+        };
+        let paging = Paging { first, single: body.flag("singleBatch"), partial: false };
+        Ok(Scatter { commands, descending, marked, skip, limit, paging })
+    }
+}
+
+/// `mongod` refuses the filter for hidden ranges beside a projection such as `{"items.$": 1}`.
+fn is_positional(body: Doc<'_>) -> bool {
+    fn within(projection: Doc<'_>) -> bool {
+        projection.iter().any(|field| field.name.ends_with(b".$") || field.value.as_doc().is_some_and(within))
+    }
+    body.get_doc("projection").is_some_and(within)
+}
+
+/// Whether the filter orders its results by distance.
+fn is_near(filter: Doc<'_>) -> bool {
+    filter.iter().any(|condition| match condition.value.children() {
+        Some(all) if condition.name == b"$and" => all.docs().any(is_near),
+        Some(operators) => ["$near", "$nearSphere", "$geoNear"].iter().any(|near| operators.has(near)),
+        None => false,
+    })
+}
