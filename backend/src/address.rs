@@ -27,6 +27,45 @@ pub fn normalise(address: &str) -> Result<String> {
     Ok(uri)
 }
 
+/// `uri` with the credentials of `lender` in place of its own. Both must parse.
+pub fn with_account_of(uri: &str, lender: &str) -> String {
+    let (uri, lender) = (Parts::of(uri), Parts::of(lender));
+    let mut options: Vec<String> = uri.options(false).collect();
+    if !lender.login.is_empty() {
+        options.extend(lender.options(true));
+        if !options.iter().any(|option| option.to_lowercase().starts_with("authsource=")) {
+            options.push(format!("authSource={}", if lender.db.is_empty() { "admin" } else { lender.db }));
+        }
+    }
+    let query = if options.is_empty() { String::new() } else { format!("?{}", options.join("&")) };
+    format!("{}://{}{}/{query}", uri.scheme, lender.login, uri.hosts)
+}
+
+/// A URI's pieces, still percent-encoded.
+struct Parts<'a> {
+    scheme: &'a str,
+    /// With its `@`.
+    login: &'a str,
+    hosts: &'a str,
+    db: &'a str,
+    query: &'a str,
+}
+
+impl Parts<'_> {
+    fn of(uri: &str) -> Parts<'_> {
+        let (scheme, rest) = uri.split_once("://").unwrap_or_default();
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (login, rest) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
+        let (hosts, db) = rest.split_once('/').unwrap_or((rest, ""));
+        Parts { scheme, login, hosts, db, query }
+    }
+
+    fn options(&self, about_login: bool) -> impl Iterator<Item = String> {
+        let all = self.query.split('&').filter(|option| !option.is_empty());
+        all.filter(move |option| option.to_lowercase().starts_with("auth") == about_login).map(String::from)
+    }
+}
+
 /// Everything needed to reach a shard's servers.
 pub(crate) struct Target {
     pub seeds: Vec<String>,
@@ -117,6 +156,18 @@ mod tests {
         assert_eq!(normalise("rs/a:1,b:2").unwrap(), "mongodb://a:1,b:2/?replicaSet=rs");
         assert_eq!(normalise("mongodb+srv://db.example.test").unwrap(), "mongodb+srv://db.example.test");
         assert!(normalise("").is_err() && normalise("db:port").is_err());
+    }
+
+    #[test]
+    fn a_borrowed_account_brings_its_database_and_nothing_else() {
+        let uri = "mongodb://old:pw@a:1,b:2/x?authSource=y&tls=true";
+        let borrowing = |lender| with_account_of(uri, lender);
+        assert_eq!(
+            borrowing("mongodb://u:p%40@c/ops?w=1"),
+            "mongodb://u:p%40@a:1,b:2/?tls=true&authSource=ops"
+        );
+        assert_eq!(borrowing("mongodb://u:p@c?authSource=z"), "mongodb://u:p@a:1,b:2/?tls=true&authSource=z");
+        assert_eq!(borrowing("mongodb://c"), "mongodb://a:1,b:2/?tls=true");
     }
 
     #[test]

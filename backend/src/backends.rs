@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
+use crate::protection::Tally;
 use crate::{Metrics, Options, Pin, Shard};
 
 /// The name that a member's connections show in `$currentOp`.
@@ -41,6 +42,7 @@ pub(crate) struct Member {
     pub closed: CancellationToken,
     pub fenced: CancellationToken,
     pub tasks: TaskTracker,
+    pub protection: Arc<Tally>,
     /// The pins of requests that may still have been running when the member closed.
     pub unsettled: Mutex<Vec<Pin>>,
 }
@@ -64,6 +66,7 @@ impl Backends {
             closed: CancellationToken::new(),
             fenced: CancellationToken::new(),
             tasks: TaskTracker::new(),
+            protection: Arc::default(),
             unsettled: Mutex::default(),
         };
         Backends(Arc::new(Inner {
@@ -102,6 +105,11 @@ impl Backends {
     /// while using any of them.
     pub fn probe(&self, uri: &str) -> Arc<Shard> {
         Shard::start(&self.0.member, None, uri)
+    }
+
+    /// Whether any server of any shard requires a login. `None` until one has been heard.
+    pub fn requires_login(&self) -> Option<bool> {
+        self.0.member.protection.requires_login()
     }
 
     /// Resolves when this member has found its own fence record and closed its connections.

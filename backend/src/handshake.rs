@@ -14,9 +14,15 @@ use crate::{Description, Server, app_name};
 /// MongoDB 6.0.
 const MIN_WIRE_VERSION: i32 = 17;
 
+#[derive(PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Monitoring,
+    Requests,
+}
+
 impl Server {
     /// Connects and logs in, with no deadline and no checks.
-    pub(crate) async fn greet(&self, login: &Login) -> Result<(Connection, Description)> {
+    pub(crate) async fn greet(&self, login: &Login, purpose: Purpose) -> Result<(Connection, Description)> {
         let account = &self.target.account;
         let password = if login.0 == Who::Own { account.password().await? } else { None };
         let mut connection = Connection::open(self.address(), self.target.tls.as_ref()).await?;
@@ -34,6 +40,9 @@ impl Server {
         if description.max_wire_version < MIN_WIRE_VERSION {
             return Err(Error::unsupported("servers older than MongoDB 6.0"));
         }
+        if purpose == Purpose::Monitoring {
+            self.test_protection(&mut connection).await?;
+        }
         match (&login.0, password) {
             (Who::User(user), _) => user.log_in(&mut connection).await?,
             // An arbiter has no users.
@@ -47,7 +56,10 @@ impl Server {
 
     /// Opens a connection for a pool.
     pub(crate) async fn connect(&self, login: &Login) -> Result<(Connection, Description)> {
-        let (mut connection, description) = self.greet(login).await?;
+        if matches!(login.0, Who::User(_)) {
+            self.check_enforces_roles()?;
+        }
+        let (mut connection, description) = self.greet(login, Purpose::Requests).await?;
         if login.0 == Who::Own {
             self.check_identity(&mut connection).await?;
             self.check_fence(&mut connection).await?;

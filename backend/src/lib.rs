@@ -17,6 +17,7 @@ mod monitor;
 mod options;
 mod pool;
 mod presence;
+mod protection;
 mod read_preference;
 pub mod records;
 mod server;
@@ -25,7 +26,7 @@ pub mod terms;
 mod tls;
 mod topology;
 
-pub use address::normalise;
+pub use address::{normalise, with_account_of};
 pub use backends::{Backends, app_name};
 pub use cursor::Cursor;
 pub use description::{Description, Role};

@@ -36,8 +36,8 @@ impl Login {
         Login(Who::Own)
     }
 
-    /// No login, which shows whether a server asks for one. A server with no users yet grants its
-    /// localhost exception to this, so it must never carry a client's command.
+    /// No login. A server's localhost exception is never within its reach: the fence check of each
+    /// new connection needs an account on the server, and the exception ends with the first one.
     pub const fn nobody() -> Login {
         Login(Who::Nobody)
     }
@@ -83,6 +83,10 @@ pub(crate) struct Account {
 impl Account {
     pub fn new(in_uri: Option<Password>, file: Option<PathBuf>) -> Account {
         Account { in_uri, file, derived: Mutex::default() }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.in_uri.is_none() && self.file.is_none()
     }
 
     pub async fn password(&self) -> Result<Option<Password>> {

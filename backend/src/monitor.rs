@@ -18,6 +18,7 @@ use crate::address::{self, Target};
 use crate::backends::Member;
 use crate::connection::Connection;
 use crate::error::unreachable;
+use crate::handshake::Purpose;
 use crate::metrics::{NO_SHARD, ShardMetrics};
 use crate::records::identity::Identity;
 use crate::topology::Topology;
@@ -32,6 +33,8 @@ const RESEED: Duration = Duration::from_secs(10);
 /// What a shard and its servers share.
 pub(crate) struct Site {
     pub name: String,
+    /// False of servers that are being examined before they become one.
+    pub is_shard: bool,
     pub member: Arc<Member>,
     pub identity: Option<Identity>,
     pub metrics: ShardMetrics,
@@ -72,6 +75,7 @@ impl Site {
         let identity = name.zip(member.options.cluster);
         let site = Arc::new(Site {
             name: name.map_or_else(hosts, String::from),
+            is_shard: name.is_some(),
             member: Arc::clone(member),
             identity: identity.map(|(shard, cluster)| Identity { cluster, shard: shard.into() }),
             metrics: member.metrics.shard(name.unwrap_or(NO_SHARD)),
@@ -163,10 +167,15 @@ impl Site {
 
     fn watch(self: &Arc<Self>, address: &str, target: &Arc<Target>) -> Arc<Server> {
         let server = Server::new(self, address, target);
+        // With no account to lend, Shardgate can only ever have joined a server that is open.
+        if target.account.is_absent() {
+            server.note_protection(false);
+        }
         let watched = Arc::clone(&server);
         self.member.tasks.spawn(async move {
             watched.removed.run_until_cancelled(watched.monitor()).await;
             watched.pool.clear();
+            watched.protection.lock().take();
         });
         server
     }
@@ -199,7 +208,8 @@ impl Server {
 
     /// Follows the server over one connection, until that fails.
     async fn follow(&self, began: &mut Instant, reported: &mut Option<Code>) -> Result<()> {
-        let (mut connection, mut description) = self.within_deadline(self.greet(&Login::own())).await?;
+        let (mut connection, mut description) =
+            self.within_deadline(self.greet(&Login::own(), Purpose::Monitoring)).await?;
         let (mut round_trip, mut identified) = (None::<Duration>, false);
         loop {
             if description.is_readable() {

@@ -48,6 +48,7 @@ impl Lane {
 pub(crate) struct Pool {
     site: Arc<Site>,
     own: Arc<Group>,
+    nobody: Arc<Group>,
     others: RwLock<HashMap<Login, Arc<Group>>>,
     awaiting: Arc<Semaphore>,
     /// A permit for each open connection.
@@ -90,6 +91,7 @@ impl Pool {
         Pool {
             site: Arc::clone(site),
             own: Group::new(options.pool_size),
+            nobody: Group::new(options.pool_size),
             others: RwLock::default(),
             awaiting: Semaphore::new(options.max_connections.div_ceil(2)).into(),
             room: Semaphore::new(options.max_connections).into(),
@@ -157,6 +159,11 @@ impl Pool {
         self.groups().iter().for_each(|group| group.idle.lock().clear());
     }
 
+    /// Closes one login's idle connections.
+    pub fn forget(&self, login: &Login) {
+        self.group(login).idle.lock().clear();
+    }
+
     /// Breaks the exchanges under way, for a server that has stopped answering.
     pub fn interrupt(&self) {
         std::mem::replace(&mut *self.generation.lock(), self.removed.child_token()).cancel();
@@ -172,10 +179,11 @@ impl Pool {
     }
 
     fn group(&self, login: &Login) -> Arc<Group> {
-        if login.0 == Who::Own {
-            return Arc::clone(&self.own);
-        }
-        let known = self.others.read().get(login).cloned();
+        let known = match login.0 {
+            Who::Own => return Arc::clone(&self.own),
+            Who::Nobody => return Arc::clone(&self.nobody),
+            Who::User(_) => self.others.read().get(login).cloned(),
+        };
         known.unwrap_or_else(|| {
             let new = || Group::new(self.site.member.options.pool_size);
             Arc::clone(self.others.write().entry(login.clone()).or_insert_with(new))
@@ -183,7 +191,7 @@ impl Pool {
     }
 
     fn groups(&self) -> Vec<Arc<Group>> {
-        self.others.read().values().chain([&self.own]).cloned().collect()
+        self.others.read().values().chain([&self.own, &self.nobody]).cloned().collect()
     }
 
     fn evict(&self) -> Option<OwnedSemaphorePermit> {

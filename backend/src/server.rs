@@ -6,6 +6,7 @@ use std::time::Instant;
 use arc_swap::ArcSwap;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use shardgate_protocol::{Code, Command, Document, Error, MAX_MESSAGE_BYTES, Result};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -14,8 +15,10 @@ use crate::address::Target;
 use crate::connection::Stage;
 use crate::error::unreachable;
 use crate::exchange::Exchange;
+use crate::login::Who;
 use crate::monitor::Site;
 use crate::pool::{Lane, Pool, Pooled};
+use crate::protection::Finding;
 use crate::{Description, Login, Pin, ReadPreference, SendError};
 
 pub struct Server {
@@ -25,6 +28,7 @@ pub struct Server {
     pub(crate) site: Arc<Site>,
     pub(crate) target: Arc<Target>,
     pub(crate) pool: Pool,
+    pub(crate) protection: Mutex<Option<Finding>>,
     /// Cancelled when the server leaves its set or the shard closes.
     pub(crate) removed: CancellationToken,
     /// Tells the monitor that a request found the server other than described.
@@ -43,6 +47,7 @@ impl Server {
             site: Arc::clone(site),
             target: Arc::clone(target),
             pool: Pool::new(site, &removed),
+            protection: Mutex::default(),
             removed,
             suspected: Notify::new(),
             wanted: Notify::new(),
@@ -69,11 +74,6 @@ impl Server {
 
     pub fn description(&self) -> Arc<Description> {
         self.description.load_full()
-    }
-
-    /// The database and name of Shardgate's account here, if it has one.
-    pub async fn account(&self) -> Result<Option<(String, String)>> {
-        Ok(self.target.account.password().await?.map(|own| (own.db, own.user)))
     }
 
     pub(crate) fn describe(&self, description: Arc<Description>) {
@@ -143,6 +143,8 @@ impl Server {
                 format!("the request for shard {} exceeds {MAX_MESSAGE_BYTES} bytes", self.site.name);
             return Err(SendError::NotSent(Error::new(Code::BSON_OBJECT_TOO_LARGE, message)));
         }
+        const OWN: &Login = &Login::own();
+        let login = if login.0 == Who::Nobody && self.target.account.is_absent() { OWN } else { login };
         let turn = self.pool.turn(login, lane).await.map_err(SendError::NotSent)?;
         let pooled = match turn.idle_connection() {
             Some(pooled) => pooled,
@@ -157,7 +159,7 @@ impl Server {
                 if lane != Lane::Awaiting {
                     self.site.metrics.seconds.observe((now - began).as_secs_f64());
                 }
-                self.heed(&reply);
+                self.heed(login, &reply);
                 Ok(reply)
             }
             Err((stage, cause)) => {
@@ -181,7 +183,8 @@ impl Server {
         let (connection, greeting) = connected.ok_or_else(|| self.site.closed())?.map_err(|mut error| {
             self.site.metrics.unreachable.inc();
             // Only the user is at fault for a refused login. Anything else is about the server.
-            if error.code != Code::AUTHENTICATION_FAILED || *login == Login::own() {
+            let refused = matches!(error.code, Code::AUTHENTICATION_FAILED | Code::MECHANISM_UNAVAILABLE);
+            if !refused || login.0 == Who::Own {
                 self.suspect();
                 error = unreachable(error);
             }
@@ -190,17 +193,21 @@ impl Server {
         Ok(self.pool.adopt(connection, greeting, room))
     }
 
-    /// Stops choosing this server if the reply says that it stepped down or is shutting down.
-    fn heed(&self, reply: &Document) {
+    /// Acts on a reply that says that the server stepped down, is shutting down or forgot the login.
+    fn heed(&self, login: &Login, reply: &Document) {
         let failure = reply.iter().find_map(|element| match element.name {
             b"code" => Some(reply.doc()),
             b"writeConcernError" => element.value.as_doc(),
             _ => None,
         });
-        if failure
-            .and_then(|failure| failure.get_i64("code"))
-            .is_some_and(|code| Code(code as i32).is_state_change())
+        let Some(code) = failure.and_then(|failure| failure.get_i64("code")) else { return };
+        // A server logs a user's connections out when the user is replaced, even by one with the same keys.
+        if Code(code as i32) == Code::UNAUTHORIZED
+            && reply.get_str("errmsg").is_some_and(|message| message.ends_with("requires authentication"))
         {
+            self.pool.forget(login);
+        }
+        if Code(code as i32).is_state_change() {
             self.site.metrics.state_changes.inc();
             if !reply
                 .get_doc("topologyVersion")

@@ -7,6 +7,7 @@ use rand::seq::IndexedRandom;
 use shardgate_protocol::{Code, Command, Document, Error, Result};
 use tokio::time::timeout_at;
 
+use crate::address::Target;
 use crate::backends::Member;
 use crate::monitor::{Site, View};
 use crate::{Cursor, Login, Pin, ReadPreference, SendError, Server};
@@ -29,8 +30,15 @@ impl Shard {
         &self.site.name
     }
 
-    pub(crate) fn uri(&self) -> &str {
+    /// It may hold a password.
+    pub fn uri(&self) -> &str {
         &self.uri
+    }
+
+    /// The database and name of Shardgate's account here, if it has one. The servers may be down.
+    pub async fn account(&self) -> Result<Option<(String, String)>> {
+        let target = Target::resolve(&self.uri, &self.site.member.options).await?;
+        Ok(target.account.password().await?.map(|own| (own.db, own.user)))
     }
 
     pub async fn primary(&self) -> Result<Arc<Server>> {
