@@ -11,6 +11,7 @@ mod metrics;
 mod mover;
 mod operations;
 mod status;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
