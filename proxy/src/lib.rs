@@ -70,9 +70,14 @@ pub async fn run(
             draining: stop.clone(),
             closed: CancellationToken::new(),
         });
-        options.ready.send_replace(true);
+        let serve_clients = async {
+            if stop.run_until_cancelled(member::catch_up(&proxy)).await.is_some() {
+                options.ready.send_replace(true);
+                front::serve(&proxy, &listener).await;
+            }
+        };
         let fenced = tokio::select! {
-            () = front::serve(&proxy, &listener) => false,
+            () = serve_clients => false,
             () = member::serve(&proxy, questions) => true,
         };
         options.ready.send_replace(false);
