@@ -66,7 +66,9 @@ pub async fn run(
     {
         let (membership, questions) = joined?;
         let id = membership.id();
-        let backends = Backends::new(id, options.backend.clone(), Arc::clone(&options.backend_metrics));
+        let cluster = Some(membership.catalog().cluster);
+        let backend_options = shardgate_backend::Options { cluster, ..options.backend.clone() };
+        let backends = Backends::new(id, backend_options, Arc::clone(&options.backend_metrics));
         let cx = Context::new(membership, backends, Arc::clone(&metrics), Arc::clone(&balancer));
         cx.spawn(answer(cx.clone(), questions));
         cx.spawn(fence::watch(cx.clone()));
@@ -110,7 +112,6 @@ async fn take_over(cx: Context) {
     cx.metrics.active.set(1);
     mover::recover(&cx);
     cx.spawn(fence::revive(cx.clone()));
-    cx.until_verified().await;
     cx.spawn(operations::run(cx.clone()));
     cx.spawn(balancer::run(cx.clone()));
 }

@@ -79,7 +79,8 @@ impl Board {
         let task = match barrier.waits_for {
             WaitsFor::Nothing => "answer".into(),
             WaitsFor::Writes => format!("finish its writes and transactions{place}"),
-            _ => format!("finish its older requests and cursors{place}"),
+            WaitsFor::Requests => format!("finish its older requests{place}"),
+            WaitsFor::Everything => format!("finish its older requests and cursors{place}"),
         };
         Listed::new(&self.waits, (Instant::now(), format!("waiting for proxy {} to {task}", proxy.address)))
     }

@@ -23,11 +23,12 @@ mod transfer;
 mod write;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use shardgate_config_store::catalog::{Collection, Move, Scope, ShardName};
 use shardgate_protocol::{Code, Error, Id, KeyRange, Namespace, Result};
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
@@ -134,7 +135,7 @@ impl Job {
 
     async fn move_all(&self) -> Result<Moved> {
         let Job { cx, namespace, .. } = self;
-        let (mut total, mut progressed) = (Moved::default(), Instant::now());
+        let (mut total, mut failing_since) = (Moved::default(), None);
         loop {
             let collection = Arc::clone(cx.catalog().collection(namespace)?);
             let Some(plan) = next_move(&collection, &self.range, &self.to) else { return Ok(total) };
@@ -153,7 +154,7 @@ impl Job {
             let Moved { documents, bytes } = transfer.moved;
             total = Moved { documents: total.documents + documents, bytes: total.bytes + bytes };
             if transfer.has_committed() {
-                progressed = Instant::now();
+                failing_since = None;
             }
             drop(transfer);
             let Err(error) = result else {
@@ -161,7 +162,7 @@ impl Job {
                 cx.metrics.moves_done.inc();
                 continue;
             };
-            let deadline = tokio::time::Instant::from(progressed + GIVE_UP_AFTER);
+            let deadline = *failing_since.get_or_insert_with(Instant::now) + GIVE_UP_AFTER;
             let undone = async {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 self.cleaning.wait().await;

@@ -50,6 +50,7 @@ pub(super) struct Transfer<'a> {
     version: Version,
     round: u64,
     proxy_left_at: Version,
+    /// For the next slice.
     limit: Limit,
     slice: KeyRange,
     copied: Moved,
@@ -145,6 +146,10 @@ impl<'a> Transfer<'a> {
         self.cx.metrics.copied_documents.inc_by(self.copied.documents);
         self.cx.metrics.copied_bytes.inc_by(self.copied.bytes);
         (self.slice, self.ids) = (cut.slice, cut.collided.into_iter().collect());
+        if !is_unnoted(pair) {
+            self.limit.bytes = LARGE_SLICE.bytes.min(self.limit.bytes * 2);
+            self.limit.documents = LARGE_SLICE.documents.min(self.limit.documents * 2);
+        }
         Ok(Slice {
             last: self.slice.max == self.plan.range.max,
             large: cut.bytes > 2 * SMALL_SLICE.bytes || cut.documents > 2 * SMALL_SLICE.documents,
@@ -285,11 +290,6 @@ impl Steps for Transfer<'_> {
         self.moved.bytes += self.copied.bytes;
         self.commits += 1;
         (self.plan.range.min, self.joins, self.patience) = (self.slice.max.clone(), self.cuts.take(), usual);
-        if !self.pair.as_deref().is_some_and(is_unnoted) {
-            let Limit { bytes, documents } = self.limit;
-            self.limit.bytes = LARGE_SLICE.bytes.min(bytes * 2);
-            self.limit.documents = LARGE_SLICE.documents.min(documents * 2);
-        }
     }
 }
 
