@@ -131,6 +131,7 @@ async fn pass(proxy: &Arc<Proxy>, barrier: &Barrier) {
 /// A command from another member.
 async fn run(proxy: &Arc<Proxy>, command: Doc<'_>) -> Result<Document> {
     match command.first().map_or("", |first| first.key()) {
+        "runUserCommand" => crate::auth::run_for_migrator(proxy, command).await,
         "clients" => Ok(proxy.clients.summary(proxy)),
         other => Err(Error::unsupported(format!("the member command '{other}'"))),
     }

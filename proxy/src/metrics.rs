@@ -29,6 +29,8 @@ pub(crate) struct Metrics {
     pub spooled_bytes: IntGauge,
     pub held_seconds: Histogram,
     pub coalesced: IntCounter,
+    pub logins: IntCounter,
+    pub failed_logins: IntCounter,
     refused: IntCounterVec,
 }
 
@@ -82,6 +84,7 @@ impl Metrics {
             refused.with_label_values(&[limit]);
         }
         let held = timing("shardgate_held_duration_seconds", "Time that a request waited for a hold to end.");
+        let logins = counters("shardgate_logins_total", "Clients' logins.", "outcome");
         let coalesced = "Requests that shared a backend command with others.";
         Metrics {
             commands: commands::all().map(|spec| (spec.name, handles(spec))).collect(),
@@ -96,6 +99,8 @@ impl Metrics {
                 "Cursors drained to disk so that a move can go on.",
             ),
             held_seconds: register(registry, Histogram::with_opts(held)),
+            logins: logins.with_label_values(&["accepted"]),
+            failed_logins: logins.with_label_values(&["refused"]),
             coalesced: register(registry, IntCounter::new("shardgate_coalesced_requests_total", coalesced)),
             refused,
         }

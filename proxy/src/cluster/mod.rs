@@ -4,6 +4,13 @@ use crate::commands::Spec;
 
 pub(crate) const COMMANDS: &[Spec] = &[];
 
+pub(crate) async fn submit(
+    _: &crate::Request,
+    _: shardgate_protocol::Document,
+) -> shardgate_protocol::Result<shardgate_protocol::Document> {
+    Err(shardgate_protocol::Error::unsupported("cluster operations"))
+}
+
 pub(crate) mod config {
     use std::sync::Arc;
 
