@@ -7,8 +7,8 @@ use futures::future::join_all;
 use mongodb::Client;
 
 use crate::{
-    Certificates, Deployment, Member, MongodOptions, RawClient, Relay, connect, free_address, key_file,
-    mongodb_version, scratch_dir,
+    Access, Certificates, Deployment, Member, MongodOptions, RawClient, Relay, connect, free_address,
+    key_file, mongodb_version, scratch_dir,
 };
 
 /// By default: one `serve` process, two standalone shards, and the balancer stopped.
@@ -119,7 +119,14 @@ impl ClusterBuilder {
         };
         cluster.spawn_members();
         join_all(cluster.members().map(Member::ready)).await;
-        for index in 0..added {
+        if let Some(first) = cluster.shards[..added].first() {
+            // The cluster has no users until it has a shard.
+            let proxy = &cluster.proxies[0];
+            let nobody = connect(&Access { auth: false, ..proxy.access }.uri(&proxy.address, &[])).await;
+            let add = doc! { "addShard": first.uri(), "name": "s0" };
+            nobody.database("admin").run_command(add).await.expect("the first shard is added");
+        }
+        for index in 1..added {
             cluster.add_shard(index).await;
         }
         if !cluster.plan.balancer {

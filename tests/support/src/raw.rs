@@ -39,29 +39,30 @@ impl RawClient {
         };
         let mut client = RawClient { stream, input: BytesMut::new(), output: BytesMut::new(), last_id: 0 };
         if access.auth {
-            client.log_in().await.map_err(io::Error::other)?;
+            client.log_in("admin", ROOT_USER, ROOT_PASSWORD).await.map_err(io::Error::other)?;
         }
         Ok(client)
     }
 
-    async fn log_in(&mut self) -> anyhow::Result<()> {
+    /// With SCRAM-SHA-256. A refusal is a [`shardgate_protocol::Error`].
+    pub async fn log_in(&mut self, db: &str, user: &str, password: &str) -> anyhow::Result<()> {
         // As in a driver, the password is stretched once for all connections.
-        static KEYS: LazyLock<Mutex<HashMap<Salt, Keys>>> = LazyLock::new(Mutex::default);
+        static KEYS: LazyLock<Mutex<HashMap<(Salt, String), Keys>>> = LazyLock::new(Mutex::default);
         const MECHANISM: Mechanism = Mechanism::Sha256;
 
-        let greeting = Greeting::new(ROOT_USER, random_nonce());
+        let greeting = Greeting::new(user, random_nonce());
         let start = doc! {
             "saslStart" => 1, "mechanism" => MECHANISM.name(), "payload" => Bytes::from(greeting.message()),
-            "options" => doc! { "skipEmptyExchange" => true }, "$db" => "admin",
+            "options" => doc! { "skipEmptyExchange" => true }, "$db" => db,
         };
         let started = self.exchange(&start.into()).await?;
         let challenge = greeting.challenged(sasl_payload(&started)?)?;
-        let derive = |salt: &Salt| Keys::derive(MECHANISM, ROOT_USER, ROOT_PASSWORD, salt).expect("ASCII");
-        let (proof, expected) =
-            challenge.prove(KEYS.lock().entry(challenge.salt().clone()).or_insert_with_key(derive));
+        let derive = || Keys::derive(MECHANISM, user, password, challenge.salt()).expect("a valid password");
+        let known = (challenge.salt().clone(), password.into());
+        let (proof, expected) = challenge.prove(KEYS.lock().entry(known).or_insert_with(derive));
         let finish = doc! {
             "saslContinue" => 1, "conversationId" => started.get("conversationId"),
-            "payload" => Bytes::from(proof), "$db" => "admin",
+            "payload" => Bytes::from(proof), "$db" => db,
         };
         let finished = self.exchange(&finish.into()).await?;
         anyhow::ensure!(sasl_payload(&finished)? == expected.as_bytes(), "the server's proof is wrong");
