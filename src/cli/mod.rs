@@ -189,14 +189,31 @@ mod tests {
 
     use super::*;
 
+    /// The flags of `command` and of all below it, with their long names.
+    fn flags(command: &clap::Command) -> Vec<(&str, &clap::Arg)> {
+        let own = command.get_arguments().filter_map(|flag| Some((flag.get_long()?, flag)));
+        own.chain(command.get_subcommands().flat_map(flags)).collect()
+    }
+
     #[test]
     fn every_flag_has_a_variable_of_its_name() {
-        let cli = Cli::command();
-        cli.clone().debug_assert();
-        for flag in cli.get_subcommands().chain([&cli]).flat_map(clap::Command::get_arguments) {
-            let Some(name) = flag.get_long() else { continue };
+        Cli::command().debug_assert();
+        for (name, flag) in flags(&Cli::command()) {
             let expected = format!("SHARDGATE_{}", name.to_uppercase().replace('-', "_"));
             assert_eq!(flag.get_env(), Some(expected.as_ref()), "--{name}");
+        }
+    }
+
+    #[test]
+    fn the_reference_has_every_flag_and_its_default() {
+        let reference = include_str!("../../docs/reference.md");
+        for (name, flag) in flags(&Cli::command()) {
+            let defaults = flag.get_default_values().iter().map(|value| value.to_str().unwrap());
+            let describes = |row: &str| {
+                let named = row.strip_prefix("| `--").and_then(|rest| rest.split([' ', '`']).next());
+                named == Some(name) && defaults.clone().all(|default| row.contains(default))
+            };
+            assert!(reference.lines().any(describes), "docs/reference.md lacks --{name} or its default");
         }
     }
 }

@@ -50,7 +50,7 @@ pub struct ProxySettings {
     /// The most memory for large requests and replies in transit
     #[arg(long, env = "SHARDGATE_MAX_BUFFERED_MB", value_name = "MB", default_value_t = (Options::default().limits.buffered_bytes >> 20) as u32)]
     max_buffered_mb: u32,
-    /// The time that a connection has for its handshake and login
+    /// How long a connection may be silent before its handshake, and before its login
     #[arg(long, env = "SHARDGATE_LOGIN_SECONDS", value_name = "S", default_value_t = Options::default().limits.login_time.as_secs() as u32)]
     login_seconds: u32,
     /// Close cursors that go unused for this long
