@@ -4,6 +4,7 @@ pub mod claims;
 pub mod decision;
 pub mod entries;
 pub mod fence;
+pub mod history;
 pub mod identity;
 
 use shardgate_protocol::{Doc, Document, Error, INTERNAL_DB, Put, Result, doc};
