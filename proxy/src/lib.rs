@@ -66,6 +66,7 @@ pub async fn run(
             floors: Default::default(),
             point_reads: Default::default(),
             writes: Default::default(),
+            pipelines: Default::default(),
             auth: Default::default(),
             draining: stop.clone(),
             closed: CancellationToken::new(),
@@ -104,6 +105,7 @@ struct Proxy {
     floors: request::Floors,
     point_reads: read::PointReads,
     writes: write::State,
+    pipelines: aggregate::State,
     auth: auth::State,
     /// The process was asked to stop, and is letting clients finish.
     draining: CancellationToken,

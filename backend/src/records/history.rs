@@ -35,5 +35,6 @@ pub async fn start(shard: &Shard, db: &str, collection: Option<&str>) -> Result<
     let Some(record) = super::first(&reply) else { return Ok(None) };
     check_format(COLLECTION, record)?;
     let from = record.get("from").and_then(|from| from.as_timestamp());
-    from.map(|from| Some(u64::from(from.time) << 32 | u64::from(from.increment))).ok_or_else(|| super::damaged(COLLECTION))
+    from.map(|from| Some(u64::from(from.time) << 32 | u64::from(from.increment)))
+        .ok_or_else(|| super::damaged(COLLECTION))
 }

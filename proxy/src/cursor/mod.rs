@@ -18,6 +18,7 @@ pub(crate) use merge::{SORT_KEY, descending, merge_sorted};
 pub(crate) use page::{FIRST_BATCH, Paging, whole_reply};
 pub(crate) use registry::{Cursors, evict, expire};
 pub(crate) use remote::{Handle, batch_in, open, open_all, open_reachable};
+pub(crate) use spool::drain as spool;
 pub(crate) use stream::{Batch, BoxStream, Stream, collect, filter_map, union, window};
 
 use crate::Request;

@@ -14,7 +14,7 @@ use crate::Proxy;
 const READ_BYTES: usize = 1 << 20;
 
 /// Reads `stream` to its end, into a file that has no name and that only this process can read.
-pub(super) async fn drain(proxy: &Arc<Proxy>, mut stream: BoxStream) -> Result<BoxStream> {
+pub(crate) async fn drain(proxy: &Arc<Proxy>, mut stream: BoxStream) -> Result<BoxStream> {
     let file = tempfile::tempfile_in(&proxy.options.spool_dir).map_err(failed)?;
     let mut spool =
         Spool { proxy: proxy.clone(), file: file.into(), bytes: 0, unread: 0, buffer: BytesMut::new() };
