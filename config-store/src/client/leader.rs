@@ -51,8 +51,16 @@ impl Leader {
     where
         T: DeserializeOwned + Send + 'static,
     {
-        self.in_time(self.link()).await?;
-        timeout(limit, self.call(request)).await.unwrap_or_else(|_| Err(self.finder.unavailable()))
+        let calling = async {
+            loop {
+                match self.in_time(self.link()).await?.call(Request::Leader(request.clone())).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(Failure::Refused(error)) => return Err(error),
+                    Err(Failure::Retry) => {}
+                }
+            }
+        };
+        timeout(limit, calling).await.unwrap_or_else(|_| Err(self.finder.unavailable()))
     }
 
     /// Has no deadline.

@@ -15,6 +15,7 @@ use super::finder::Finder;
 use super::follower::Follower;
 use super::leader::Leader;
 use super::questions::{self, Questions};
+use crate::NodeReport;
 use crate::catalog::{Catalog, Change, MemberChange, Role, Version};
 use crate::errors::{not_a_member, unavailable};
 use crate::question::{Answer, Barrier, Notes, Question};
@@ -122,6 +123,11 @@ impl Membership {
     /// live members are missing for a moment.
     pub async fn connected(&self) -> Result<Vec<(Id, Version)>> {
         self.0.leader.in_time(self.0.leader.call(LeaderRequest::Connected)).await
+    }
+
+    /// The config store's nodes, by address.
+    pub async fn nodes(&self) -> Result<Vec<NodeReport>> {
+        self.0.leader.in_time(self.0.leader.call(LeaderRequest::Nodes)).await
     }
 
     /// Resolves once the catalog no longer lists this member, or the store turns out to have gone
