@@ -19,7 +19,7 @@ pub fn app_name(member: Id) -> String {
 }
 
 /// The reverse of [`app_name`].
-pub(crate) fn member_named(app_name: &str) -> Option<Id> {
+pub fn member_named(app_name: &str) -> Option<Id> {
     app_name.strip_prefix("shardgate-")?.parse().ok()
 }
 

@@ -27,7 +27,7 @@ mod tls;
 mod topology;
 
 pub use address::{normalise, with_account_of};
-pub use backends::{Backends, app_name};
+pub use backends::{Backends, app_name, member_named};
 pub use cursor::Cursor;
 pub use description::{Description, Role};
 pub use error::SendError;

@@ -4,6 +4,7 @@
 //! its holder has left or been fenced, so two migrators never touch data at once.
 
 mod balancer;
+mod check;
 mod context;
 mod fence;
 mod locks;
@@ -132,6 +133,10 @@ async fn answer(cx: Context, mut questions: Questions) {
 
 async fn reply(cx: &Context, command: Document) -> Document {
     match command.doc().first().map(|name| name.key()) {
+        Some("checkMetadata" | "checkDocuments") => {
+            check::answer(cx, &command).await.unwrap_or_else(|error| error.to_reply())
+        }
+        Some("directClients") => check::direct::report(cx).await,
         Some("moveStatus") => status::report(cx),
         Some("changeKey") => mover::change_key(cx, &command).await.unwrap_or_else(|error| error.to_reply()),
         _ => cx.balancer.answer(cx, command).await,

@@ -35,6 +35,7 @@ use tracing::{info, warn};
 pub(crate) use self::index::KeyIndex;
 pub(crate) use self::key_change::change_key;
 pub(crate) use self::recover::recover;
+pub(crate) use self::scan::{Scan, id_of};
 pub(crate) use self::side::{Requests, Side};
 use self::transfer::Transfer;
 use crate::context::Context;
