@@ -5,6 +5,7 @@ mod dev;
 mod first_shards;
 mod logging;
 mod monitor;
+mod operator;
 mod process;
 mod roles;
 mod serve;
@@ -12,7 +13,7 @@ mod state_dir;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
 use cli::{Cli, Command};
@@ -40,7 +41,9 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Dev(args) => dev::run(args).await?,
         Command::Serve(args) => serve::run(args).await?,
-        Command::Config(args) => roles::config(args).await?,
+        Command::Config { manage: Some(command), .. } => return operator::store::run(command).await,
+        Command::Config { node, .. } => roles::config(node.context("give --listen, --peers and --dir")?).await?,
+        Command::Operator(command) => return operator::run(command).await,
         Command::Proxy(args) => roles::proxy(args).await?,
         Command::Migrator(args) => roles::migrator(args).await?,
         Command::Completions { shell } => {

@@ -1,18 +1,24 @@
 //! All three roles in one process.
 
-use anyhow::Result;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use futures::future::join;
 use shardgate_config_store::{Client, Node, NodeOptions};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{AllRoles, ServeArgs};
+use crate::cli::{AllRoles, SecurityArgs, ServeArgs};
 use crate::first_shards::{self, FirstShard};
 use crate::monitor::Monitor;
 use crate::process::{listen, reachable, say};
 use crate::roles::Roles;
 use crate::state_dir::StateDir;
+
+const KEY: &str = "key";
+const STORE_ADDRESS: &str = "config-address.json";
 
 pub async fn run(args: ServeArgs) -> Result<()> {
     let shards = args.shards.iter().filter(|address| !address.is_empty());
@@ -29,6 +35,21 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     Serve { listener, dir: &dir, monitor, shards, advice }.run(args.roles).await
 }
 
+/// A client of the config store of the `serve` or `dev` that is running in `dir`.
+pub fn store_of(dir: &Path, security: &SecurityArgs) -> Result<Client> {
+    let read = || anyhow::Ok(serde_json::from_slice::<String>(&std::fs::read(dir.join(STORE_ADDRESS))?)?);
+    let address =
+        read().with_context(|| format!("{} is not the --dir of a `serve`; give --config", dir.display()))?;
+    Ok(Client::new(vec![address], security.load_or_create_key(&dir.join(KEY))?))
+}
+
+/// The loopback address of the last start if it is free, since other processes may have been given it.
+fn default_store_address(dir: &StateDir) -> Result<String> {
+    let last = dir.load::<String>(STORE_ADDRESS)?.and_then(|address| address.parse::<SocketAddr>().ok());
+    let usable = last.filter(|last| last.ip().is_loopback() && std::net::TcpListener::bind(last).is_ok());
+    Ok(usable.map_or("127.0.0.1:0".into(), |address| address.to_string()))
+}
+
 pub struct Serve<'a> {
     pub listener: TcpListener,
     pub dir: &'a StateDir,
@@ -41,16 +62,21 @@ pub struct Serve<'a> {
 impl Serve<'_> {
     /// The proxy starts last and stops first, since its clients may be waiting on the other two.
     pub async fn run(self, args: AllRoles) -> Result<()> {
-        let security = args.security.load_or_create_key(&self.dir.path().join("key"))?;
+        let security = args.security.load_or_create_key(&self.dir.path().join(KEY))?;
         let proxy_options = args.proxy.options()?;
+        let listen = args.config_listen.clone().map_or_else(|| default_store_address(self.dir), Ok)?;
+        // Other nodes must know it by the name that its certificate has.
+        let is_name = listen.parse::<SocketAddr>().is_err() && !listen.ends_with(":0");
         let options = NodeOptions {
-            listen: args.config_listen.clone().unwrap_or_else(|| "127.0.0.1:0".into()),
-            peers: Vec::new(),
+            peers: Vec::from_iter(is_name.then(|| listen.clone())),
+            listen: listen.clone(),
             dir: self.dir.path().join("config"),
             security: security.clone(),
         };
         let node = Node::start(options, &self.monitor.registry).await?;
-        let store = Client::new(vec![reachable(node.address()).to_string()], security);
+        let address = if is_name { listen } else { reachable(node.address()).to_string() };
+        self.dir.save(STORE_ADDRESS, &address)?;
+        let store = Client::new(vec![address], security);
         let roles = Roles::new(self.monitor.clone(), store, &args.shards)?;
 
         let proxy_gone = CancellationToken::new();
@@ -93,6 +119,9 @@ impl Serve<'_> {
             );
         }
         banner += &format!("  state    {}\n", self.dir.path().display());
+        if let Some(address) = self.dir.load::<String>(STORE_ADDRESS)? {
+            banner += &format!("  config   {address}\n");
+        }
         if let Some(address) = self.monitor.address {
             banner += &format!("  metrics  http://{address}/metrics\n");
         }

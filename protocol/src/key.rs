@@ -73,6 +73,26 @@ impl KeyPattern {
         index.finish()
     }
 
+    /// Whether the index, as `listIndexes` gives it, lists every document once and in this key's order.
+    pub fn is_served_by(&self, index: Doc<'_>) -> bool {
+        let locale = index.get_path("collation.locale").and_then(Value::as_str);
+        let is_complete =
+            !index.flag("sparse") && !index.flag("hidden") && !index.has("partialFilterExpression");
+        let hashed = |value: Value<'_>| value.as_str() == Some("hashed");
+        let mut fields = index.get_doc("key").unwrap_or_default().iter();
+        let leads = self.fields.iter().all(|wanted| {
+            fields.next().is_some_and(|field| {
+                let ascends = field.value.as_f64().is_some_and(|direction| direction > 0.0);
+                field.key() == wanted.path && if wanted.hashed { hashed(field.value) } else { ascends }
+            })
+        });
+        is_complete
+            && locale.is_none_or(|locale| locale == "simple")
+            && leads
+            && fields
+                .all(|it| !it.key().ends_with("$**") && (it.value.kind().is_number() || hashed(it.value)))
+    }
+
     /// The key that places `document`.
     pub fn key_of(&self, document: Doc<'_>) -> Result<Key> {
         let mut values = Builder::new();

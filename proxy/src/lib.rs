@@ -4,6 +4,7 @@
 //! it with `target`, by a snapshot from `gate`, sends it with [`Request::send`], and merges what
 //! comes back with `cursor`.
 
+mod advice;
 mod aggregate;
 mod auth;
 mod cluster;
@@ -13,6 +14,7 @@ mod cursor;
 mod databases;
 mod front;
 mod gate;
+mod inspect;
 mod member;
 mod metrics;
 mod options;
@@ -68,6 +70,7 @@ pub async fn run(
             writes: Default::default(),
             pipelines: Default::default(),
             auth: Default::default(),
+            traffic: Default::default(),
             draining: stop.clone(),
             closed: CancellationToken::new(),
         });
@@ -107,6 +110,7 @@ struct Proxy {
     writes: write::State,
     pipelines: aggregate::State,
     auth: auth::State,
+    traffic: advice::Traffic,
     /// The process was asked to stop, and is letting clients finish.
     draining: CancellationToken,
     /// This membership has ended, and so must all its work.

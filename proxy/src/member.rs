@@ -132,6 +132,7 @@ async fn pass(proxy: &Arc<Proxy>, barrier: &Barrier) {
 async fn run(proxy: &Arc<Proxy>, command: Doc<'_>) -> Result<Document> {
     match command.first().map_or("", |first| first.key()) {
         "runUserCommand" => crate::auth::run_for_migrator(proxy, command).await,
+        "traffic" => proxy.traffic.report(command),
         "clients" => Ok(proxy.clients.summary(proxy)),
         other => Err(Error::unsupported(format!("the member command '{other}'"))),
     }

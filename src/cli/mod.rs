@@ -13,6 +13,9 @@ pub use proxy::ProxySettings;
 pub use security::SecurityArgs;
 pub use shards::ShardSettings;
 
+use crate::operator::OperatorCommand;
+use crate::operator::store::StoreCommand;
+
 const DEFAULT_LISTEN: &str = "127.0.0.1:27017";
 
 /// A sharding proxy for plain MongoDB servers.
@@ -31,12 +34,20 @@ pub enum Command {
     Dev(DevArgs),
     /// Run all three roles in one process, in front of existing servers
     Serve(ServeArgs),
-    /// Run one node of the config store
-    Config(ConfigArgs),
+    /// Run one node of the config store, or look after the group
+    #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+    Config {
+        #[command(subcommand)]
+        manage: Option<StoreCommand>,
+        #[command(flatten)]
+        node: Option<ConfigArgs>,
+    },
     /// Run a proxy; start any number
     Proxy(ProxyArgs),
     /// Run a migrator; start any number, and one is active
     Migrator(MigratorArgs),
+    #[command(flatten)]
+    Operator(OperatorCommand),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -83,7 +94,8 @@ pub struct ServeArgs {
 /// What `dev` and `serve` have in common.
 #[derive(Args)]
 pub struct AllRoles {
-    /// Where other Shardgate processes reach the config store [default: any free port on loopback]
+    /// Where other Shardgate processes reach the config store [default: a free port on loopback,
+    /// kept across restarts]
     #[arg(long, env = "SHARDGATE_CONFIG_LISTEN", value_name = "ADDR")]
     pub config_listen: Option<String>,
     #[command(flatten)]
@@ -97,6 +109,7 @@ pub struct AllRoles {
 }
 
 #[derive(Args)]
+#[group(args = ["listen", "peers", "dir"])]
 pub struct ConfigArgs {
     /// This node's address, as it appears in --peers
     #[arg(long, env = "SHARDGATE_LISTEN", value_name = "ADDR")]

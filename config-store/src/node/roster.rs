@@ -44,7 +44,7 @@ pub(super) async fn add(core: &Core, address: &str, replaces: &[NodeId]) -> Resu
     let _one_at_a_time = core.roster_change.lock().await;
     let roster = core.roster();
     if let Some(local) = addresses(&roster).iter().find(|node| is_local(node) && !is_local(address)) {
-        let remedy = "restart that node with its address on the network as --peers";
+        let remedy = "restart that node with its address on the network as --peers or --config-listen";
         return Err(illegal(format!("{address} could not reach the node listed as {local}; {remedy}")).into());
     }
     let unreachable = |why| Error::new(Code::HOST_UNREACHABLE, format!("can't add {address}: {why}"));

@@ -20,7 +20,7 @@ pub(super) async fn report(cx: &Context, db: Option<&str>, collection: Option<&s
     let databases = match db {
         Some(db) => BTreeSet::from([db.to_owned()]),
         None => {
-            findings = confirmed(cx, Scope::Cluster, || users::look(cx)).await;
+            findings = confirmed(cx, Scope::Database("admin".into()), || users::look(cx)).await;
             databases(cx, &mut findings).await
         }
     };

@@ -88,7 +88,7 @@ async fn deliver(
         match (owner, namesakes.get(&id_order(document))) {
             (Some(owner), None) => parcels.entry(owner).or_default().push(document.clone()),
             (Some(owner), Some(found)) if found.contains(&(owner, document.clone())) => {
-                drop(parcels.entry(owner).or_default())
+                parcels.entry(owner).or_default();
             }
             _ => conflicts.push(document.clone()),
         }

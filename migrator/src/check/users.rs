@@ -48,6 +48,6 @@ async fn read(cx: &Context, shard: &ShardName) -> Result<Accounts> {
     Ok(Accounts {
         users: by_id(all("system.users").await?),
         roles: by_id(all("system.roles").await?),
-        own: shard.primary().await?.account().await?.map(|(db, name)| format!("{db}.{name}")),
+        own: shard.account().await?.map(|(db, name)| format!("{db}.{name}")),
     })
 }

@@ -24,8 +24,8 @@ impl KeyIndex {
         namespace: &Namespace,
         shard: &str,
     ) -> Result<KeyIndex> {
-        let usable = first_batch(listed).filter(|spec| covers_every_document(*spec)).filter_map(|spec| {
-            let pattern = spec.get_doc("key").filter(|pattern| starts_with(*pattern, key))?;
+        let usable = first_batch(listed).filter(|spec| key.is_served_by(*spec)).filter_map(|spec| {
+            let pattern = spec.get_doc("key")?;
             Some(KeyIndex { name: spec.get_str("name")?.into(), pattern: pattern.to_document() })
         });
         usable.min_by_key(|index| index.pattern.iter().count()).ok_or_else(|| {
@@ -61,27 +61,4 @@ pub(super) fn list_indexes(namespace: &Namespace) -> Document {
 
 pub(crate) fn first_batch(reply: &Document) -> impl Iterator<Item = Doc<'_>> {
     reply.get_doc("cursor").and_then(|cursor| cursor.get_array("firstBatch")).unwrap_or_default().docs()
-}
-
-fn covers_every_document(spec: Doc<'_>) -> bool {
-    let locale = spec.get_path("collation.locale").and_then(Value::as_str);
-    !spec.flag("sparse")
-        && !spec.flag("hidden")
-        && !spec.has("partialFilterExpression")
-        && locale.is_none_or(|locale| locale == "simple")
-}
-
-fn starts_with(pattern: Doc<'_>, key: &KeyPattern) -> bool {
-    let hashed = |value: Value<'_>| value.as_str() == Some("hashed");
-    let mut fields = pattern.iter();
-    let leads = key.fields().iter().all(|wanted| {
-        fields.next().is_some_and(|field| {
-            let ascends = field.value.as_f64().is_some_and(|direction| direction > 0.0);
-            field.key() == wanted.path && if wanted.hashed { hashed(field.value) } else { ascends }
-        })
-    });
-    leads
-        && fields.all(|field| {
-            !field.key().ends_with("$**") && (field.value.kind().is_number() || hashed(field.value))
-        })
 }

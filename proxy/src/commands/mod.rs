@@ -21,6 +21,8 @@ pub(crate) use server::server_info;
 use crate::{Request, aggregate, auth, cluster, cursor, front, read, transaction, write};
 
 const AREAS: &[&[Spec]] = &[
+    crate::advice::COMMANDS,
+    crate::inspect::COMMANDS,
     aggregate::COMMANDS,
     auth::COMMANDS,
     cluster::COMMANDS,

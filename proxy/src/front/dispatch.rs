@@ -128,6 +128,9 @@ fn finish(request: &Request, outcome: Result<Document>) -> Document {
 fn observe(request: &Request, outcome: &Result<Document>) {
     let (proxy, took, reached) = (&request.proxy, request.received.elapsed(), request.reached());
     proxy.clients.served.fetch_add(1, Relaxed);
+    if let Ok(reply) = outcome {
+        proxy.traffic.note(request, reply);
+    }
     if let Some(metrics) = proxy.options.measure.then(|| proxy.metrics.command(request.spec.name)).flatten() {
         metrics.requests.inc();
         if !outcome.as_ref().is_ok_and(|reply| reply.flag("ok")) {

@@ -1,0 +1,106 @@
+//! Checks a client's rights, and passes its check on to the migrator, which can keep moves out of the way.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use shardgate_protocol::{Code, Doc, Document, Error, Namespace, Result, Value, doc};
+
+use super::ask_migrator;
+use crate::commands::Needs;
+use crate::{Request, auth, cursor};
+
+/// A reply stays well within a message with this many. A later check shows the rest.
+const MAX_FINDINGS: usize = 10_000;
+
+/// `checkMetadataConsistency`, for the cluster, a database or a collection.
+pub(super) async fn metadata(request: Arc<Request>) -> Result<Document> {
+    const ACTION: &str = "checkMetadataConsistency";
+    let collection = request.argument().as_str().map(|_| request.namespace()).transpose()?;
+    let db = Some(&request.db).filter(|db| *db != "admin" || collection.is_some());
+    let needs = match (db, &collection) {
+        (None, _) => Needs::Cluster(ACTION),
+        (Some(_), None) => Needs::Database(ACTION),
+        (Some(_), Some(_)) => Needs::Collection(ACTION),
+    };
+    authorize(&request, needs).await?;
+    let only = collection.as_ref().map(Namespace::collection);
+    let reply = ask(&request, doc! { "checkMetadata" => 1, "db" => db, "collection" => only }).await?;
+    let findings: Vec<Document> = findings(&reply).map(Doc::to_document).collect();
+    let namespace = collection.unwrap_or_else(|| Namespace::new(&request.db, "$cmd.aggregate"));
+    Ok(cursor::whole_reply(&request, &namespace, &findings))
+}
+
+/// `{shardgateCheck: 1}` checks the metadata, and lists the collections whose documents are to be
+/// checked. `{shardgateCheck: "db.collection", repair, resume}` does a part of that.
+pub(super) async fn step(request: Arc<Request>) -> Result<Document> {
+    authorize(&request, Needs::Cluster("checkMetadataConsistency")).await?;
+    let Some(namespace) = request.argument().as_str() else { return plan(&request).await };
+    let repair = request.body().flag("repair");
+    if repair {
+        auth::require(&request, Needs::Namespace("moveChunk")).await?;
+    }
+    let command =
+        doc! { "checkDocuments" => namespace, "repair" => repair, "resume" => request.doc_option("resume")? };
+    let reply = ask(&request, command).await?;
+    if auth::require(&request, Needs::Namespace("find")).await.is_ok() {
+        return Ok(reply);
+    }
+    let without_ids = |it: Doc<'_>| {
+        it.with("details", it.get_doc("details").unwrap_or_default().without(&["ids"]).finish())
+    };
+    Ok(reply.with("findings", Vec::from_iter(findings(&reply).map(without_ids))))
+}
+
+async fn plan(request: &Request) -> Result<Document> {
+    let reply = ask(request, doc! { "checkMetadata" => 1 }).await?;
+    let (misplaced, others): (Vec<_>, Vec<_>) =
+        findings(&reply).partition(|finding| finding.get_str("type") == Some("MisplacedCollection"));
+    let catalog = request.proxy.membership.catalog();
+    let misplaced =
+        misplaced.iter().filter_map(|it| it.get_path("details.namespace").and_then(Value::as_str));
+    let collections: BTreeSet<&str> =
+        catalog.collections.keys().map(Namespace::as_str).chain(misplaced).collect();
+    Ok(doc! {
+        "findings" => others,
+        "collections" => Vec::from_iter(collections),
+        "shards" => catalog.shards.len(),
+        "ok" => 1.0,
+    })
+}
+
+fn findings(reply: &Document) -> impl Iterator<Item = Doc<'_>> {
+    reply.get_array("findings").unwrap_or_default().docs().take(MAX_FINDINGS)
+}
+
+/// The question has no deadline of its own, so a store that is down is found out first.
+async fn ask(request: &Request, command: Document) -> Result<Document> {
+    request.proxy.membership.sync().await?;
+    let asking = ask_migrator(&request.proxy, command);
+    tokio::select! {
+        reply = asking => reply,
+        () = migrator_falls_silent(request) => {
+            Err(Error::new(Code::TEMPORARILY_UNAVAILABLE, "the migrator does not answer; see `shardgate status`"))
+        }
+    }
+}
+
+async fn migrator_falls_silent(request: &Request) {
+    let membership = &request.proxy.membership;
+    // Just after an election, live members are missing for a moment.
+    let mut misses = 0;
+    while misses < 2 {
+        tokio::time::sleep(super::PATIENCE).await;
+        let connected = membership.connected().await.unwrap_or_default();
+        let is_heard = connected.iter().any(|(id, _)| Some(*id) == membership.catalog().migrator);
+        misses = if is_heard { 0 } else { misses + 1 };
+    }
+}
+
+/// Servers before 7.0 don't know the action. There it takes `addShard`, which `clusterManager` has too.
+async fn authorize(request: &Request, needs: Needs) -> Result<()> {
+    let is_old = request.proxy.gate.catalog().shards.values().any(|shard| shard.server_version[0] < 7);
+    match auth::require(request, needs).await {
+        Err(_) if is_old => auth::require(request, Needs::Cluster("addShard")).await,
+        outcome => outcome,
+    }
+}
