@@ -104,6 +104,7 @@ async fn sweep(proxy: &Arc<Proxy>) {
         sleep(SWEEP_EVERY).await;
         cursor::expire(proxy);
         transaction::expire(proxy);
+        proxy.writes.sessions.expire();
     }
 }
 
@@ -133,6 +134,7 @@ async fn run(proxy: &Arc<Proxy>, command: Doc<'_>) -> Result<Document> {
     match command.first().map_or("", |first| first.key()) {
         "runUserCommand" => crate::auth::run_for_migrator(proxy, command).await,
         "traffic" => proxy.traffic.report(command),
+        "firstReply" => Ok(proxy.writes.sessions.answer(command)),
         "clients" => Ok(proxy.clients.summary(proxy)),
         other => Err(Error::unsupported(format!("the member command '{other}'"))),
     }

@@ -1,16 +1,291 @@
 //! What lets a shard recognise a write that a driver sends again.
+//!
+//! `claims` has one record for each session, `{_id, txn, token, member, via?, at, format}`, which only a
+//! later `txnNumber` replaces. So of all the sends of one write, one wins it.
+//!
+//! `carried` has `{_id: {session, origin}, txn, at, format}`: the session had reached `txn` on the shard
+//! `origin` when data moved from there to here.
 
-use shardgate_protocol::{Error, Result};
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::Shard;
+use bytes::Bytes;
+use futures::try_join;
+use shardgate_protocol::{Code, Doc, Document, Error, INTERNAL_DB, Id, Result, Value, doc};
+use shardgate_protocol::{Command, MAX_WRITE_BATCH};
+
+use super::{FORMAT, check_format, damaged, durable, find_here, first};
+use crate::{Server, Shard};
+
+const CLAIMS: &str = "claims";
+const CARRIED: &str = "carried";
+
+/// Twice the life of an idle MongoDB session.
+const KEPT_FOR_SECONDS: i32 = 3600;
+/// A claim's time is rounded down to this, so that most claims leave the TTL index alone.
+const TIME_STEP_MILLIS: i64 = 60_000;
+
+/// A session as `mongod` tells them apart: by its id and by a digest of its user's name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SessionKey(pub Bytes);
+
+impl SessionKey {
+    pub fn new(id: Id, user_digest: &[u8]) -> SessionKey {
+        SessionKey([id.as_bytes(), user_digest].concat().into())
+    }
+
+    pub fn from_value(value: Value<'_>) -> Option<SessionKey> {
+        value.as_binary().map(|(_, bytes)| SessionKey(Bytes::copy_from_slice(bytes)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub session: SessionKey,
+    pub txn: i64,
+    /// Tells one send of the write from another.
+    pub token: Id,
+    /// The proxy that got this send.
+    pub member: Id,
+    pub via: Option<Via>,
+}
+
+/// The name under which a replica set knows a statement that shared a command with other clients'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Via {
+    pub session: Id,
+    pub txn: i64,
+    pub statement: usize,
+}
+
+/// Makes each claim, unless its session has one for that `txnNumber` or a later one. Returns those that stand.
+///
+/// A claim needn't be `lasting` if its write goes to the same server, which then keeps or loses both in order.
+pub async fn claim(server: &Server, claims: &[Claim], lasting: bool) -> Result<Vec<Claim>> {
+    let concern = if lasting {
+        durable()
+    } else {
+        doc! { "w" => 1 }
+    };
+    let now = now_millis();
+    let at = date(now - now % TIME_STEP_MILLIS);
+    let mut standing = claims.to_vec();
+    let mut open: Vec<usize> = (0..claims.len()).collect();
+    while !open.is_empty() {
+        let statements = open.iter().map(|&index| claims[index].statement(at)).collect();
+        let reply = server.run(upserts(CLAIMS, statements, &concern)).await?;
+        if let Some(error) = reply.get_doc("writeConcernError") {
+            return Err(Error::from_doc(error));
+        }
+        let sent = std::mem::take(&mut open);
+        for refusal in reply.get_array("writeErrors").unwrap_or_default().docs() {
+            let error = Error::from_doc(refusal);
+            let index = refusal.get_i64("index").and_then(|at| sent.get(at as usize));
+            let Some(&index) = index.filter(|_| error.code == Code::DUPLICATE_KEY) else { return Err(error) };
+            match find(server, &claims[index].session).await? {
+                Some(other) if other.txn >= claims[index].txn => standing[index] = other,
+                // An earlier write's claim was inserted at the same moment, or the record has just expired.
+                _ => open.push(index),
+            }
+        }
+    }
+    Ok(standing)
+}
+
+pub async fn find(server: &Server, session: &SessionKey) -> Result<Option<Claim>> {
+    first(&server.run(find_here(CLAIMS, &session.0)).await?).map(Claim::parse).transpose()
+}
+
+/// Lets claims expire. Claims work without it.
+pub async fn prepare(shard: &Shard) -> Result<()> {
+    expire(shard, CLAIMS).await
+}
+
+impl Claim {
+    fn statement(&self, at: SystemTime) -> Document {
+        let via = self
+            .via
+            .map(|via| doc! { "session" => via.session, "txn" => via.txn, "statement" => via.statement });
+        doc! {
+            "q" => doc! { "_id" => self.session.0, "txn" => doc! { "$lt" => self.txn } },
+            "u" => doc! {
+                "txn" => self.txn,
+                "token" => self.token,
+                "member" => self.member,
+                "via" => via,
+                "at" => at,
+                "format" => FORMAT,
+            },
+            "upsert" => true,
+        }
+    }
+
+    fn parse(record: Doc<'_>) -> Result<Claim> {
+        check_format(CLAIMS, record)?;
+        let via = |via: Doc<'_>| {
+            Some(Via {
+                session: Id::from_value(via.get("session")?)?,
+                txn: via.get_i64("txn")?,
+                statement: via.get_i64("statement")?.try_into().ok()?,
+            })
+        };
+        let read = || {
+            Some(Claim {
+                session: SessionKey::from_value(record.get("_id")?)?,
+                txn: record.get_i64("txn")?,
+                token: Id::from_value(record.get("token")?)?,
+                member: Id::from_value(record.get("member")?)?,
+                via: match record.get_doc("via") {
+                    Some(fields) => Some(via(fields)?),
+                    None => None,
+                },
+            })
+        };
+        read().ok_or_else(|| damaged(CLAIMS))
+    }
+}
+
+/// How far a session had come on a shard that data has moved from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Carried {
+    pub session: SessionKey,
+    pub origin: String,
+    pub txn: i64,
+    /// When it last wrote there, in milliseconds.
+    at: i64,
+}
+
+/// What has been carried to `shard` of one session.
+pub async fn carried(shard: &Shard, session: &SessionKey) -> Result<Vec<Carried>> {
+    let bound = |origin| doc! { "session" => session.0, "origin" => origin };
+    let range = doc! { "$gte" => bound(Value::MIN_KEY), "$lte" => bound(Value::MAX_KEY) };
+    let records = read(shard, INTERNAL_DB, CARRIED, doc! { "_id" => range }).await?;
+    records.iter().map(|record| Carried::parse(record.doc())).collect()
+}
+
+impl Carried {
+    fn statement(&self) -> Document {
+        let latest = doc! { "txn" => self.txn, "at" => date(self.at) };
+        doc! {
+            "q" => doc! { "_id" => doc! { "session" => self.session.0, "origin" => self.origin } },
+            "u" => doc! { "$max" => latest, "$set" => doc! { "format" => FORMAT } },
+            "upsert" => true,
+        }
+    }
+
+    fn parse(record: Doc<'_>) -> Result<Carried> {
+        check_format(CARRIED, record)?;
+        let read = || {
+            Some(Carried {
+                session: SessionKey::from_value(record.get_path("_id.session")?)?,
+                origin: record.get_path("_id.origin")?.as_str()?.into(),
+                txn: record.get_i64("txn")?,
+                at: record.get("at")?.as_date()?,
+            })
+        };
+        read().ok_or_else(|| damaged(CARRIED))
+    }
+
+    fn from_claim(record: Doc<'_>, origin: &str) -> Result<Carried> {
+        let Claim { session, txn, .. } = Claim::parse(record)?;
+        let at = record.get("at").and_then(Value::as_date).ok_or_else(|| damaged(CLAIMS))?;
+        Ok(Carried { session, origin: origin.into(), txn, at })
+    }
+
+    /// From a record of `config.transactions`.
+    fn from_session(record: Doc<'_>, origin: &str) -> Option<Carried> {
+        let (_, user_digest) = record.get_path("_id.uid")?.as_binary()?;
+        Some(Carried {
+            session: SessionKey::new(Id::from_value(record.get_path("_id.id")?)?, user_digest),
+            origin: origin.into(),
+            txn: record.get_i64("txnNum")?,
+            at: record.get("lastWriteDate")?.as_date()?,
+        })
+    }
+}
 
 /// Takes each session's latest `txnNumber` from a move's donor to its recipient.
 #[derive(Default)]
-pub struct Carrier;
+pub struct Carrier {
+    /// By session and origin.
+    delivered: HashMap<(SessionKey, String), i64>,
+    prepared: bool,
+}
 
 impl Carrier {
-    /// Durable once this returns. A later call on the same carrier takes only what is new.
-    pub async fn carry(&mut self, _donor: &Shard, _recipient: &Shard) -> Result<()> {
-        Ok::<_, Error>(())
+    /// Durable once this returns. A later call on the same carrier writes only what is new.
+    pub async fn carry(&mut self, donor: &Shard, recipient: &Shard) -> Result<()> {
+        let mut news = sessions_on(donor).await?;
+        news.retain(|it| {
+            let delivered = self.delivered.get(&(it.session.clone(), it.origin.clone()));
+            it.origin != recipient.name() && delivered.is_none_or(|&txn| txn < it.txn)
+        });
+        if !news.is_empty() && !self.prepared {
+            expire(recipient, CARRIED).await?;
+            self.prepared = true;
+        }
+        for some in news.chunks(MAX_WRITE_BATCH) {
+            recipient
+                .write(upserts(CARRIED, some.iter().map(Carried::statement).collect(), &durable()))
+                .await?;
+        }
+        for Carried { session, origin, txn, .. } in news {
+            let delivered = self.delivered.entry((session, origin)).or_insert(txn);
+            *delivered = txn.max(*delivered);
+        }
+        Ok(())
     }
+}
+
+/// Its claims, its server's own retry records, and what was carried to it.
+async fn sessions_on(shard: &Shard) -> Result<Vec<Carried>> {
+    let native = async {
+        if !shard.primary().await?.is_replica_set() {
+            return Ok(Vec::new());
+        }
+        // Those with a `txnUUID` are the server's internal transactions.
+        read(shard, "config", "transactions", doc! { "_id.txnUUID" => doc! { "$exists" => false } }).await
+    };
+    let (claims, carried, native) = try_join!(
+        read(shard, INTERNAL_DB, CLAIMS, doc! {}),
+        read(shard, INTERNAL_DB, CARRIED, doc! {}),
+        native
+    )?;
+    (claims.iter().map(|record| Carried::from_claim(record.doc(), shard.name())))
+        .chain(carried.iter().map(|record| Carried::parse(record.doc())))
+        .chain(native.iter().filter_map(|record| Carried::from_session(record.doc(), shard.name())).map(Ok))
+        .collect()
+}
+
+async fn read(shard: &Shard, db: &str, collection: &str, filter: Document) -> Result<Vec<Document>> {
+    let command = doc! {
+        "find" => collection,
+        "filter" => filter,
+        "batchSize" => i32::MAX,
+        "readConcern" => doc! { "level" => "local" },
+        "$db" => db,
+    };
+    shard.read_all(command).await
+}
+
+fn upserts(collection: &str, statements: Vec<Document>, concern: &Document) -> Command {
+    let body =
+        doc! { "update" => collection, "ordered" => false, "writeConcern" => concern, "$db" => INTERNAL_DB };
+    Command::from(body).with_sequence("updates", statements)
+}
+
+async fn expire(shard: &Shard, collection: &str) -> Result<()> {
+    let index =
+        doc! { "key" => doc! { "at" => 1 }, "name" => "expiry", "expireAfterSeconds" => KEPT_FOR_SECONDS };
+    let concern = doc! { "w" => 1 };
+    let command = doc! { "createIndexes" => collection, "indexes" => [index], "writeConcern" => concern, "$db" => INTERNAL_DB };
+    shard.run(command).await.map(drop)
+}
+
+fn now_millis() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+fn date(millis: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(millis.max(0).unsigned_abs())
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use futures::future::{BoxFuture, try_join_all};
-use shardgate_protocol::{Doc, Document, Error, Result, order};
+use shardgate_protocol::{Doc, Document, Error, Result, Value, order};
 
 use super::{Batch, BoxStream, Stream};
 
@@ -15,6 +15,20 @@ pub(crate) const SORT_KEY: &str = "__shardgateSortKey";
 /// Which fields of a sort specification descend. A `$meta` score always does.
 pub(crate) fn descending(sort: Doc<'_>) -> Vec<bool> {
     sort.values().map(|direction| direction.as_f64().is_none_or(|direction| direction < 0.0)).collect()
+}
+
+/// Makes `key` the bytes that order a document whose [`SORT_KEY`] is `sent`.
+pub(crate) fn encode_sort_key(sent: Value<'_>, descending: &[bool], key: &mut Vec<u8>) {
+    let values =
+        sent.as_array().unwrap_or_default().values().chain(sent.as_array().is_none().then_some(sent));
+    key.clear();
+    for (value, &descending) in values.zip(descending) {
+        let start = key.len();
+        order::encode(value, key);
+        if descending {
+            key[start..].iter_mut().for_each(|byte| *byte = !*byte);
+        }
+    }
 }
 
 /// Merges streams that are each sorted by their [`SORT_KEY`], and removes that field.
@@ -55,16 +69,7 @@ impl Merge {
         let input = &mut self.inputs[index];
         let Some(document) = input.rest.next() else { return Ok(()) };
         let sent = document.get(SORT_KEY).ok_or_else(|| Error::internal("a shard sent no sort key"))?;
-        let values =
-            sent.as_array().unwrap_or_default().values().chain(sent.as_array().is_none().then_some(sent));
-        key.clear();
-        for (value, &descending) in values.zip(&self.descending) {
-            let start = key.len();
-            order::encode(value, &mut key);
-            if descending {
-                key[start..].iter_mut().for_each(|byte| *byte = !*byte);
-            }
-        }
+        encode_sort_key(sent, &self.descending, &mut key);
         input.head = Some(document);
         self.heads.push(Reverse((key, index)));
         Ok(())
