@@ -1,0 +1,1 @@
+- targets: ["shardgate:9217"]
