@@ -21,7 +21,7 @@ pub use error::{Error, Result};
 pub use id::Id;
 pub use key::{Key, KeyField, KeyPattern, KeyRange};
 pub use key_set::{Interval, KeySet};
-pub use namespace::{INTERNAL_DB, Namespace};
+pub use namespace::{INTERNAL_DB, Namespace, is_system_db};
 pub use raw::{Array, Builder, Doc, Document, Element, Elements, Kind, MAX_DEPTH, Put, Value};
 pub use wire::{Command, Sequence};
 

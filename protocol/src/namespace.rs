@@ -10,6 +10,11 @@ use crate::{Code, Error, Kind, Put, Result};
 /// The database that holds Shardgate's own records on each shard. Clients can neither see nor name it.
 pub const INTERNAL_DB: &str = "shardgate";
 
+/// Whether each server has a database of this name for itself.
+pub fn is_system_db(db: &str) -> bool {
+    matches!(db, "admin" | "config" | "local" | INTERNAL_DB)
+}
+
 /// `database.collection`. Cloning is cheap.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

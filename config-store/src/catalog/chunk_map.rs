@@ -56,6 +56,17 @@ impl ChunkMap {
         self.within(&Interval::from(range))
     }
 
+    /// `range`, cut wherever its owner changes.
+    pub fn runs(&self, range: &KeyRange) -> Vec<(KeyRange, &ShardName)> {
+        let chunks = Vec::from_iter(self.overlapping(range));
+        let runs = chunks.chunk_by(|a, b| a.owner == b.owner).filter_map(|run| {
+            let (first, last) = (run[0], run[run.len() - 1]);
+            let run = KeyRange { min: first.range.min.clone(), max: last.range.max.clone() };
+            Some((run.intersection(range)?, &first.owner))
+        });
+        runs.collect()
+    }
+
     /// The shards that own any of `keys`, by name.
     pub fn owners_of(&self, keys: &KeySet) -> Vec<ShardName> {
         if keys.is_all() {

@@ -91,6 +91,8 @@ impl Collection {
 pub enum CollectionChange {
     Create(Box<Collection>),
     Drop(Namespace),
+    /// Leaves a collection that is all on its primary to its database again. Its zones stay.
+    Unlist(Namespace),
     Split {
         namespace: Namespace,
         at: Vec<Key>,
@@ -159,6 +161,9 @@ impl CollectionChange {
             CollectionChange::Drop(namespace) => {
                 catalog.collections.remove(namespace);
                 catalog.zones.remove(namespace);
+            }
+            CollectionChange::Unlist(namespace) => {
+                catalog.collections.remove(namespace);
             }
             CollectionChange::Split { namespace, at } => {
                 catalog.sharded(namespace)?;

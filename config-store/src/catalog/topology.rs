@@ -57,6 +57,11 @@ pub enum TopologyChange {
         name: String,
         primary: ShardName,
     },
+    /// Lists a database that a new shard brings. Refused if the name is taken.
+    AdoptDatabase {
+        name: String,
+        primary: ShardName,
+    },
     /// With its collections, views and zones.
     DropDatabase(String),
     SetPrimary {
@@ -159,6 +164,12 @@ impl TopologyChange {
             TopologyChange::CreateDatabase { name, primary } => {
                 catalog.shard(primary)?;
                 catalog.databases.entry(name.clone()).or_insert(Database { primary: primary.clone() });
+            }
+            TopologyChange::AdoptDatabase { name, primary } => {
+                if catalog.databases.insert(name.clone(), Database { primary: primary.clone() }).is_some() {
+                    let message = format!("database {name} has just been created in the cluster too");
+                    return Err(Error::new(Code::OPERATION_FAILED, message));
+                }
             }
             TopologyChange::DropDatabase(name) => {
                 catalog.databases.remove(name);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use shardgate_protocol::{Code, Doc, Error, KeyPattern, KeyRange, Namespace, Result};
 
-use super::{Catalog, ShardName, extended};
+use super::{Catalog, Collection, ShardName, extended};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Zone {
@@ -34,6 +34,26 @@ pub enum ZoneChange {
 impl Catalog {
     pub fn zones_of(&self, namespace: &Namespace) -> &[Zone] {
         self.zones.get(namespace).map_or(&[], |zones| zones)
+    }
+
+    /// The collection's key space, cut at its zones' bounds, with the zone of each part.
+    pub fn segments(&self, collection: &Collection) -> Vec<(KeyRange, Option<&str>)> {
+        let (KeyRange { mut min, max }, mut segments) = (collection.key.whole_range(), Vec::new());
+        for zone in self.zones_of(&collection.namespace) {
+            segments.push((KeyRange { min, max: zone.range.min.clone() }, None));
+            segments.push((zone.range.clone(), Some(&*zone.name)));
+            min = zone.range.max.clone();
+        }
+        segments.push((KeyRange { min, max }, None));
+        segments.retain(|(range, _)| range.min < range.max);
+        segments
+    }
+
+    /// The shards on which a zone's ranges, or those in no zone, may be placed.
+    pub fn shards_for(&self, zone: Option<&str>) -> Vec<ShardName> {
+        let open = self.shards.values().filter(|shard| !shard.draining);
+        let fitting = open.filter(|shard| zone.is_none_or(|zone| shard.zones.iter().any(|name| name == zone)));
+        fitting.map(|shard| shard.name.clone()).collect()
     }
 
     /// Checks that the zone is unused, or keeps a shard without `leaving`.

@@ -73,7 +73,13 @@ impl Context {
         options: MoveOptions,
     ) -> Result<Moved> {
         let scope = Scope::Ranges(namespace.clone(), vec![range.clone()]);
+        let meant = Arc::clone(self.catalog().collection(namespace)?);
         let lock = if options.locked { None } else { Some(self.lock(scope).await) };
+        let found = Arc::clone(self.catalog().collection(namespace)?);
+        if (found.id, &found.key, found.unsplittable) != (meant.id, &meant.key, meant.unsplittable) {
+            let message = format!("{namespace} was replaced or given another key while the move waited");
+            return Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, message));
+        }
         let cap = self.catalog().settings.move_bytes_per_second;
         let job = Job {
             cx: self.clone(),
@@ -194,7 +200,7 @@ fn next_move(collection: &Collection, range: &KeyRange, to: &ShardName) -> Optio
 }
 
 /// Whether a restart, an election or a broken connection explains `error`.
-fn is_transient(error: &Error) -> bool {
+pub(crate) fn is_transient(error: &Error) -> bool {
     const PASSING: [Code; 8] = [
         Code::CURSOR_NOT_FOUND,
         Code::WRITE_CONCERN_FAILED,

@@ -14,7 +14,7 @@ use crate::mover::MoveOptions;
 pub(super) async fn halve(job: &Job) -> Result<Outcome> {
     let (collection, range) = subject(job)?;
     let owner = &collection.chunks.find(range.min.order()).owner;
-    let Some(median) = Gauge::open(&job.cx, &collection, owner).await?.median(&range).await? else {
+    let Some(median) = Gauge::new(&job.cx, &collection, owner)?.median(&range).await? else {
         let message = "Unable to find a split point: the chunk is empty or holds only one shard key value";
         return Err(Error::new(Code::INVALID_OPTIONS, message));
     };

@@ -70,6 +70,10 @@ async fn plan(job: &Job, from: &Namespace, to: &Namespace) -> Result<Document> {
     check_uuid(job.command().get("collectionUUID"), from, &sources)?;
     let replace = job.command().get("dropTarget");
     check_uuid(replace.filter(|replace| replace.as_binary().is_some()), to, &targets)?;
+    let catalog = job.cx.catalog();
+    if let Some(other) = catalog.databases.keys().find(|db| *db != to.db() && db.eq_ignore_ascii_case(to.db())) {
+        return Err(Error::new(Code::DATABASE_DIFFER_CASE, format!("db already exists with different case: {other}")));
+    }
     if from == to {
         return Err(Error::new(Code::ILLEGAL_OPERATION, "Can't rename a collection to itself"));
     }

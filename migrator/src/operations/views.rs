@@ -41,8 +41,12 @@ pub(super) async fn alter(job: &Job) -> Result<Outcome> {
 /// The changes that list the views which were made on the primary past Shardgate.
 pub(super) async fn discover(cx: &Context, db: &str) -> Result<Vec<Change>> {
     let mut changes = refresh(cx, db).await?;
+    let catalog = cx.catalog();
     changes.retain(|change| match change {
-        Change::Topology(TopologyChange::SetView { namespace, .. }) => !cx.is_locked(&scope_of(namespace)[0]),
+        // One that is held is being changed by another operation.
+        Change::Topology(TopologyChange::SetView { namespace, .. }) => {
+            !catalog.holds.values().any(|hold| hold.scopes == scope_of(namespace))
+        }
         _ => false,
     });
     Ok(changes)
