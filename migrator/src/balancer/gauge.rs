@@ -49,7 +49,8 @@ impl<'a> Gauge<'a> {
     /// Cuts `range` into halves of `chunk_bytes`. There is no point in a range with one key value.
     pub(super) async fn split_points(&self, range: &KeyRange, chunk_bytes: u64) -> Result<Vec<Key>> {
         let mut command = self.over("splitVector", range);
-        self.points(range, command.put("maxChunkSizeBytes", chunk_bytes).put("maxSplitPoints", MAX_POINTS)).await
+        self.points(range, command.put("maxChunkSizeBytes", chunk_bytes).put("maxSplitPoints", MAX_POINTS))
+            .await
     }
 
     /// The key about `bytes` into `range`, if there is more than that.
@@ -87,7 +88,10 @@ impl<'a> Gauge<'a> {
 
     fn over(&self, name: &str, range: &KeyRange) -> Builder {
         let mut command = self.command(name);
-        command.put("keyPattern", self.collection.key.ascending()).put("min", &range.min).put("max", &range.max);
+        command
+            .put("keyPattern", self.collection.key.ascending())
+            .put("min", &range.min)
+            .put("max", &range.max);
         command
     }
 }

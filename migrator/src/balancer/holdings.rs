@@ -34,7 +34,8 @@ pub(super) async fn measure(cx: &Context, catalog: &Catalog, collection: &Collec
         zones.push(Zone { ranges, holdings: holdings(catalog, Some(name), &bytes) });
     }
     if !zones.is_empty() {
-        let owners = Vec::from_iter(rest.iter().flat_map(|range| collection.chunks.runs(range)).map(|run| run.1));
+        let owners =
+            Vec::from_iter(rest.iter().flat_map(|range| collection.chunks.runs(range)).map(|run| run.1));
         unzoned.retain(|shard, _| owners.contains(&shard));
     }
     zones.push(Zone { ranges: rest, holdings: holdings(catalog, None, &unzoned) });

@@ -23,7 +23,8 @@ pub(super) fn plan(pieces: &[Piece<'_>], chunk_bytes: u64) -> Vec<(KeyRange, u64
     let mut bytes = None;
     let groups = pieces.chunk_by(|before, next| {
         let together = bytes.unwrap_or(before.bytes) + next.bytes;
-        let joins = before.chunk.owner == next.chunk.owner && !next.stands_apart && together <= chunk_bytes / 4;
+        let joins =
+            before.chunk.owner == next.chunk.owner && !next.stands_apart && together <= chunk_bytes / 4;
         bytes = joins.then_some(together);
         joins
     });
@@ -32,7 +33,10 @@ pub(super) fn plan(pieces: &[Piece<'_>], chunk_bytes: u64) -> Vec<(KeyRange, u64
         group.len() > 1 && (group.iter().any(has_shrunk) || group.iter().all(|piece| piece.is_old))
     });
     let describe = |group: &[Piece<'_>]| {
-        let range = KeyRange { min: group[0].chunk.range.min.clone(), max: group[group.len() - 1].chunk.range.max.clone() };
+        let range = KeyRange {
+            min: group[0].chunk.range.min.clone(),
+            max: group[group.len() - 1].chunk.range.max.clone(),
+        };
         (range, group.iter().map(|piece| piece.peak).max().unwrap_or(0))
     };
     merged.map(describe).collect()
@@ -54,7 +58,8 @@ mod tests {
             version: 0,
         };
         let listed = Vec::from_iter(chunks.iter().enumerate().map(chunk));
-        let piece = |(chunk, &(_, bytes, peak))| Piece { chunk, bytes, peak, is_old: false, stands_apart: false };
+        let piece =
+            |(chunk, &(_, bytes, peak))| Piece { chunk, bytes, peak, is_old: false, stands_apart: false };
         let mut pieces = Vec::from_iter(listed.iter().zip(chunks).map(piece));
         pieces.iter_mut().enumerate().for_each(|(at, piece)| edit(at, piece));
         let number = |key: &Key| key.doc().get_i64("k").unwrap();

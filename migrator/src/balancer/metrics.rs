@@ -21,7 +21,10 @@ impl Metrics {
         let gauge = |name, help| add(registry, IntGauge::with_opts(opts(name, help)));
         let by_shard = |name, help| add(registry, IntGaugeVec::new(opts(name, help), &["shard"]));
         let metrics = Metrics {
-            rounds: counter("balancer_rounds_total", "Times that the balancer has looked at every collection."),
+            rounds: counter(
+                "balancer_rounds_total",
+                "Times that the balancer has looked at every collection.",
+            ),
             splits: counter("chunk_splits_total", "Bounds that automatic splits have added."),
             merges: counter("chunk_merges_total", "Chunks that automatic merges have made."),
             enabled: gauge("balancer_enabled", "1 on the active migrator unless the balancer is stopped."),

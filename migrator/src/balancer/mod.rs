@@ -45,7 +45,8 @@ pub(crate) async fn run(cx: Context) {
 /// Whether the balancer may start a move of this collection now.
 pub(crate) fn may_move(catalog: &Catalog, collection: &Collection) -> bool {
     let minute = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() / 60 % (24 * 60)) as u16;
-    let is_open = !catalog.settings.balancer_stopped && catalog.settings.window.is_none_or(|it| it.contains(minute));
+    let is_open =
+        !catalog.settings.balancer_stopped && catalog.settings.window.is_none_or(|it| it.contains(minute));
     is_open && !collection.unsplittable && !collection.balancing.off && !collection.balancing.frozen
 }
 
@@ -91,9 +92,13 @@ impl Balancer {
     /// Answers a proxy's question.
     pub async fn answer(&self, cx: &Context, command: Document) -> Document {
         let reply = match command.doc().first().map(|first| (first.key(), first.value.as_str())) {
-            Some(("balancerStatus", _)) => Ok(doc! { "numBalancerRounds" => self.metrics.rounds.get(), "ok" => 1.0 }),
+            Some(("balancerStatus", _)) => {
+                Ok(doc! { "numBalancerRounds" => self.metrics.rounds.get(), "ok" => 1.0 })
+            }
             Some(("balancerCollectionStatus", Some(name))) => collection_status(cx, name).await,
-            other => Err(Error::unsupported(format_args!("the member command '{}'", other.map_or("", |it| it.0)))),
+            other => {
+                Err(Error::unsupported(format_args!("the member command '{}'", other.map_or("", |it| it.0))))
+            }
         };
         reply.unwrap_or_else(|error| error.to_reply())
     }

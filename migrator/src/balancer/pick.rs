@@ -21,7 +21,8 @@ pub(super) async fn pick(
     let mut stretches = stretches(collection, zone, &transfer.from);
     let count = stretches.len();
     stretches.retain(|range| {
-        let is_stranded = collection.hidden.iter().any(|it| it.shard == transfer.to && it.range.overlaps(range));
+        let is_stranded =
+            collection.hidden.iter().any(|it| it.shard == transfer.to && it.range.overlaps(range));
         !is_stranded && !cx.is_locked(&Scope::Ranges(collection.namespace.clone(), vec![range.clone()]))
     });
     let all_free = stretches.len() == count;
@@ -43,7 +44,8 @@ fn stretches(collection: &Collection, zone: &[KeyRange], owner: &ShardName) -> V
         let chunks: Vec<&Chunk> = collection.chunks.overlapping(range).collect();
         let runs = chunks.chunk_by(|a, b| a.owner == b.owner && !a.jumbo && !b.jumbo);
         found.extend(runs.filter(|run| run[0].owner == *owner).filter_map(|run| {
-            KeyRange { min: run[0].range.min.clone(), max: run[run.len() - 1].range.max.clone() }.intersection(range)
+            KeyRange { min: run[0].range.min.clone(), max: run[run.len() - 1].range.max.clone() }
+                .intersection(range)
         }));
     }
     found

@@ -35,7 +35,8 @@ pub(super) fn plan(holdings: &[Holding], chunk_bytes: u64) -> Vec<Transfer> {
         return Vec::new();
     };
     let threshold = threshold(ideal, chunk_bytes);
-    let mut takers = Vec::from_iter(holdings.iter().filter(|it| it.allowed && it.can_take && it.bytes <= ideal));
+    let mut takers =
+        Vec::from_iter(holdings.iter().filter(|it| it.allowed && it.can_take && it.bytes <= ideal));
     takers.sort_by_key(|holding| holding.bytes);
     // A collection that fits in one chunk stays together.
     let has_too_much = |it: &Holding| if it.allowed { it.bytes > ideal.max(chunk_bytes) } else { it.owns };

@@ -41,12 +41,19 @@ pub(super) async fn run(cx: &Context) {
     loop {
         let catalog = cx.catalog_where(|catalog| !catalog.settings.balancer_stopped).await;
         let started = Instant::now();
-        cx.balancer.setbacks.0.lock().retain(|_, setback| setback.since.elapsed() < 2 * setback.lasts + SHORTEST_PAUSE);
+        cx.balancer
+            .setbacks
+            .0
+            .lock()
+            .retain(|_, setback| setback.since.elapsed() < 2 * setback.lasts + SHORTEST_PAUSE);
         let mut names = Vec::from_iter(catalog.collections.keys());
         names.shuffle(&mut rand::rng());
         for namespace in names {
             let catalog = cx.catalog();
-            let Some(collection) = catalog.collections.get(namespace).filter(|it| may_move(&catalog, it)) else { continue };
+            let Some(collection) = catalog.collections.get(namespace).filter(|it| may_move(&catalog, it))
+            else {
+                continue;
+            };
             if let Err(error) = balance(cx, &catalog, collection, &move_ended).await {
                 debug!(%namespace, code = error.code.0, "could not measure a collection");
             }
@@ -67,9 +74,12 @@ pub(super) async fn first_violation(
     for Zone { mut holdings, .. } in measure(cx, catalog, collection).await? {
         let setbacks = cx.balancer.setbacks.0.lock();
         for holding in holdings.iter_mut().filter(|holding| holding.allowed) {
-            holding.can_give = !setbacks.get(&(collection.id, holding.shard.clone())).is_some_and(|it| it.is_harmless);
+            holding.can_give =
+                !setbacks.get(&(collection.id, holding.shard.clone())).is_some_and(|it| it.is_harmless);
         }
-        reasons.extend(plan(&holdings, catalog.settings.chunk_bytes(collection)).iter().map(|it| reason(catalog, it)));
+        reasons.extend(
+            plan(&holdings, catalog.settings.chunk_bytes(collection)).iter().map(|it| reason(catalog, it)),
+        );
     }
     // While a range is on its way, neither shard's size says where things will stand.
     let is_ours = |command: &Document| command.get_str(BALANCER_MOVE) == Some(collection.namespace.as_str());
@@ -79,7 +89,12 @@ pub(super) async fn first_violation(
     Ok(by_urgency.into_iter().find(|reason| reasons.contains(reason) || running.contains(reason)))
 }
 
-async fn balance(cx: &Context, catalog: &Catalog, collection: &Collection, ended: &Arc<Notify>) -> Result<()> {
+async fn balance(
+    cx: &Context,
+    catalog: &Catalog,
+    collection: &Collection,
+    ended: &Arc<Notify>,
+) -> Result<()> {
     // Found before measuring, so that the sizes of the other shards are steady.
     let mut busy = busy_shards(cx, catalog, collection);
     if catalog.shards.len() < busy.len() + 2 {
@@ -88,13 +103,15 @@ async fn balance(cx: &Context, catalog: &Catalog, collection: &Collection, ended
     for Zone { ranges, mut holdings } in measure(cx, catalog, collection).await? {
         for holding in &mut holdings {
             holding.can_take = !busy.contains(&holding.shard);
-            holding.can_give = holding.can_take && !cx.balancer.setbacks.holds_back(collection.id, &holding.shard);
+            holding.can_give =
+                holding.can_take && !cx.balancer.setbacks.holds_back(collection.id, &holding.shard);
         }
         for transfer in plan(&holdings, catalog.settings.chunk_bytes(collection)) {
             match begin(cx, collection, &ranges, &transfer, ended).await {
                 Ok(true) => busy.extend([transfer.from, transfer.to]),
                 Ok(false) => set_back(cx, collection, &transfer.from, None),
-                Err(error) if matches!(error.code, Code::LOCK_BUSY | Code::CONFLICTING_OPERATION_IN_PROGRESS) => {}
+                Err(error)
+                    if matches!(error.code, Code::LOCK_BUSY | Code::CONFLICTING_OPERATION_IN_PROGRESS) => {}
                 Err(error) => set_back(cx, collection, &transfer.from, Some(&error)),
             }
         }
@@ -112,7 +129,8 @@ async fn begin(
 ) -> Result<bool> {
     let Some(range) = pick(cx, collection, zone, transfer).await? else { return Ok(false) };
     let outcome = start_move(cx, collection, &range, &transfer.to, reason(&cx.catalog(), transfer)).await?;
-    let (watcher, collection, from, ended) = (cx.clone(), collection.clone(), transfer.from.clone(), ended.clone());
+    let (watcher, collection, from, ended) =
+        (cx.clone(), collection.clone(), transfer.from.clone(), ended.clone());
     cx.spawn(async move {
         match outcome.await {
             Ok(Err(error)) => set_back(&watcher, &collection, &from, Some(&error)),
@@ -126,7 +144,8 @@ async fn begin(
 /// The shards that are down, in one of the balancer's moves, or in any move of this collection.
 fn busy_shards(cx: &Context, catalog: &Catalog, collection: &Collection) -> HashSet<ShardName> {
     let ours = catalog.unfinished().filter(|operation| operation.name() == BALANCER_MOVE);
-    let named = ours.flat_map(|operation| ["fromShard", "toShard"].map(|side| operation.command.get_str(side)));
+    let named =
+        ours.flat_map(|operation| ["fromShard", "toShard"].map(|side| operation.command.get_str(side)));
     let mut busy: HashSet<ShardName> = named.flatten().map(Into::into).collect();
     let passing = collection.hidden.iter().filter(|hidden| !hidden.stranded && hidden.document.is_none());
     busy.extend(passing.map(|hidden| hidden.shard.clone()));
@@ -151,12 +170,17 @@ fn set_back(cx: &Context, collection: &Collection, donor: &ShardName, error: Opt
         cx.board.blocker(format!("the balancer cannot move {namespace} off shard {donor}: {error}"))
     });
     let (key, mut setbacks) = ((collection.id, donor.clone()), cx.balancer.setbacks.0.lock());
-    let lasts = setbacks.get(&key).map_or(2 * SHORTEST_PAUSE, |earlier| LONGEST_SETBACK.min(2 * earlier.lasts));
-    setbacks.insert(key, Setback { since: Instant::now(), lasts, is_harmless: error.is_none(), _shown: shown });
+    let lasts =
+        setbacks.get(&key).map_or(2 * SHORTEST_PAUSE, |earlier| LONGEST_SETBACK.min(2 * earlier.lasts));
+    setbacks
+        .insert(key, Setback { since: Instant::now(), lasts, is_harmless: error.is_none(), _shown: shown });
 }
 
 impl Setbacks {
     fn holds_back(&self, collection: Id, donor: &ShardName) -> bool {
-        self.0.lock().get(&(collection, donor.clone())).is_some_and(|setback| setback.since.elapsed() < setback.lasts)
+        self.0
+            .lock()
+            .get(&(collection, donor.clone()))
+            .is_some_and(|setback| setback.since.elapsed() < setback.lasts)
     }
 }

@@ -62,9 +62,14 @@ struct Seen {
 }
 
 pub(super) async fn run(cx: Context) {
-    let shared = Arc::new(Shared { written: Mutex::default(), tended: Mutex::default(), scans: Semaphore::new(SCANS_AT_ONCE) });
+    let shared = Arc::new(Shared {
+        written: Mutex::default(),
+        tended: Mutex::default(),
+        scans: Semaphore::new(SCANS_AT_ONCE),
+    });
     loop {
-        let catalog = cx.catalog_where(|it| !it.settings.balancer_stopped && !it.collections.is_empty()).await;
+        let catalog =
+            cx.catalog_where(|it| !it.settings.balancer_stopped && !it.collections.is_empty()).await;
         let written = ask_proxies(&cx, &catalog).await;
         *shared.written.lock() = written;
         for collection in catalog.collections.values().filter(|collection| !collection.unsplittable) {
@@ -79,7 +84,8 @@ pub(super) async fn run(cx: Context) {
 
 async fn ask_proxies(cx: &Context, catalog: &Catalog) -> HashMap<Namespace, u64> {
     let proxies = catalog.members.values().filter(|member| member.role == Role::Proxy);
-    let asking = Vec::from_iter(proxies.map(|proxy| timeout(TICK, cx.membership.ask(proxy.id, Question::Written))));
+    let asking =
+        Vec::from_iter(proxies.map(|proxy| timeout(TICK, cx.membership.ask(proxy.id, Question::Written))));
     let mut written = HashMap::new();
     for answer in join_all(asking).await {
         let Ok(Ok(Some(Answer::Written(counts)))) = answer else { continue };
@@ -93,8 +99,12 @@ async fn tend(cx: Context, shared: Arc<Shared>, namespace: Namespace, id: Id) {
     let (mut mark, mut seen, mut looked) = (None::<Mark>, BTreeMap::new(), Instant::now());
     loop {
         let catalog = cx.catalog_where(|catalog| !catalog.settings.balancer_stopped).await;
-        let Some(collection) = catalog.sharded(&namespace).ok().filter(|collection| collection.id == id) else { break };
-        let (layout, written) = (Layout::of(&catalog, collection), shared.written.lock().get(&namespace).copied().unwrap_or(0));
+        let Some(collection) = catalog.sharded(&namespace).ok().filter(|collection| collection.id == id)
+        else {
+            break;
+        };
+        let (layout, written) =
+            (Layout::of(&catalog, collection), shared.written.lock().get(&namespace).copied().unwrap_or(0));
         let is_quiet = mark.as_ref().is_some_and(|mark| (&mark.layout, mark.written) == (&layout, written));
         let mut pause = TICK;
         if !is_quiet || looked.elapsed() > SMALL_CHANGES_AFTER / 3 {
@@ -128,7 +138,12 @@ async fn total(cx: &Context, collection: &Collection) -> Result<u64> {
 }
 
 /// Measures every chunk, splits as it goes, and merges at the end.
-async fn scan(cx: &Context, collection: &Collection, layout: &Layout, seen: &mut BTreeMap<KeyRange, Seen>) -> Result<()> {
+async fn scan(
+    cx: &Context,
+    collection: &Collection,
+    layout: &Layout,
+    seen: &mut BTreeMap<KeyRange, Seen>,
+) -> Result<()> {
     let namespace = &collection.namespace;
     let mut inner = layout.zone_bounds.clone();
     inner.retain(|bound| collection.chunks.find(bound.order()).range.min != *bound);
@@ -150,13 +165,19 @@ async fn scan(cx: &Context, collection: &Collection, layout: &Layout, seen: &mut
     }
     *seen = remembered;
     // A range that has moved meanwhile may have been measured where it no longer is.
-    if !layout.merges || !cx.catalog().collection(namespace).is_ok_and(|now| now.placed_at == layout.placed_at) {
+    if !layout.merges
+        || !cx.catalog().collection(namespace).is_ok_and(|now| now.placed_at == layout.placed_at)
+    {
         return Ok(());
     }
     let merges = merging::plan(&pieces, layout.chunk_bytes);
     if !merges.is_empty() {
-        let merge = |(range, _): &(KeyRange, u64)| CollectionChange::Merge { namespace: namespace.clone(), range: range.clone() };
-        let log = Change::log("merge", namespace.as_str(), doc! { "ranges" => merges.len() }, SystemTime::now());
+        let merge = |(range, _): &(KeyRange, u64)| CollectionChange::Merge {
+            namespace: namespace.clone(),
+            range: range.clone(),
+        };
+        let log =
+            Change::log("merge", namespace.as_str(), doc! { "ranges" => merges.len() }, SystemTime::now());
         propose(cx, merges.iter().map(merge).map(Change::from).chain([log]).collect()).await?;
         cx.balancer.metrics.merges.inc_by(merges.len() as u64);
         seen.extend(merges.into_iter().map(|(range, peak)| (range, Seen::new(peak))));
@@ -179,7 +200,8 @@ async fn resize(
         // The range may have left since it was measured, and then it has no points either.
         let jumbo = too_large && gauge.estimate(range).await? > chunk_bytes;
         if jumbo != chunk.jumbo {
-            let mark = CollectionChange::SetJumbo { namespace: namespace.clone(), range: range.clone(), jumbo };
+            let mark =
+                CollectionChange::SetJumbo { namespace: namespace.clone(), range: range.clone(), jumbo };
             propose(cx, vec![mark.into()]).await?;
         }
         return Ok(Vec::new());
@@ -203,7 +225,12 @@ impl Layout {
             chunk_bytes: catalog.settings.chunk_bytes(collection),
             chunks: collection.chunks.count(),
             placed_at: collection.placed_at,
-            zone_bounds: catalog.segments(collection).into_iter().skip(1).map(|(range, _)| range.min).collect(),
+            zone_bounds: catalog
+                .segments(collection)
+                .into_iter()
+                .skip(1)
+                .map(|(range, _)| range.min)
+                .collect(),
             merges: !catalog.settings.auto_merge_off && !collection.balancing.auto_merge_off,
         }
     }

@@ -36,7 +36,12 @@ pub(super) async fn run(cx: Context) {
 async fn follow_version(cx: &Context, shard: &Shard) -> Result<()> {
     let (server_version, max_wire_version) = version_of(&*cx.shard(&shard.name)?.primary().await?).await?;
     if (server_version, max_wire_version) != (shard.server_version, shard.max_wire_version) {
-        cx.propose(TopologyChange::SetServerVersion { shard: shard.name.clone(), server_version, max_wire_version }).await?;
+        cx.propose(TopologyChange::SetServerVersion {
+            shard: shard.name.clone(),
+            server_version,
+            max_wire_version,
+        })
+        .await?;
     }
     Ok(())
 }
@@ -46,7 +51,9 @@ async fn update_gauges(cx: &Context, catalog: &Catalog) {
     let (mut bytes, mut complete) = (BTreeMap::<_, u64>::new(), true);
     for collection in Vec::from_iter(catalog.collections.values()) {
         match owned_bytes(cx, collection).await {
-            Ok(owned) => owned.into_iter().for_each(|(shard, owned)| *bytes.entry(shard).or_default() += owned),
+            Ok(owned) => {
+                owned.into_iter().for_each(|(shard, owned)| *bytes.entry(shard).or_default() += owned)
+            }
             Err(_) => complete = false,
         }
     }
@@ -59,7 +66,10 @@ async fn update_gauges(cx: &Context, catalog: &Catalog) {
         let chunks: usize = owners().filter(|(owner, _)| *owner == shard).map(|(_, count)| count).sum();
         metrics.chunks.with_label_values(&[shard.as_str()]).set(chunks as i64);
         if complete {
-            metrics.bytes.with_label_values(&[shard.as_str()]).set(bytes.get(shard).map_or(0, |bytes| *bytes as i64));
+            metrics
+                .bytes
+                .with_label_values(&[shard.as_str()])
+                .set(bytes.get(shard).map_or(0, |bytes| *bytes as i64));
         }
     }
     if catalog.shards.is_empty() {

@@ -10,6 +10,7 @@ use super::copies::living;
 use super::views::views_on;
 use super::{Job, Outcome};
 use crate::context::Context;
+use crate::users;
 
 const OLDEST_WIRE_VERSION: i32 = 17;
 const LONGEST_NAME: usize = 100;
@@ -18,7 +19,7 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let cx = &job.cx;
     let uri = shardgate_backend::normalise(job.subject()?)?;
     let given = job.command().has("name").then(|| job.text("name").and_then(check_name)).transpose()?;
-    let probe = cx.backends.probe(&uri);
+    let probe = users::probe(cx, &uri, job.inherited().is_some()).await;
     let server = probe.primary().await?;
     let host = host_of(&server);
     check_plain(&server, &host).await?;
@@ -34,6 +35,7 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let name = choose_name(&catalog, given, server.description().set_name.as_deref())?;
     let databases = user_databases(&probe).await?;
     check_unshared(cx, &catalog, &databases, &host).await?;
+    users::check(cx, &probe).await?;
     let (server_version, max_wire_version) = version_of(&server).await?;
     let mut views = Vec::new();
     for db in &databases {
@@ -48,6 +50,9 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     if identity::claim(&probe, &wanted).await? != wanted {
         return Err(illegal(format!("{host} has just been added to another cluster")));
     }
+
+    job.record(doc! { "claimed" => true }, Vec::new()).await?;
+    let uri = users::copy_to(cx, &probe).await?;
 
     let adopted = !databases.is_empty();
     let shard = Shard {
@@ -87,7 +92,9 @@ fn host_of(server: &Server) -> String {
 async fn check_plain(server: &Server, host: &str) -> Result<()> {
     let description = server.description();
     if description.role == Role::Mongos {
-        return Err(illegal(format!("{host} is a mongos or a Shardgate proxy; a shard must be a plain mongod")));
+        return Err(illegal(format!(
+            "{host} is a mongos or a Shardgate proxy; a shard must be a plain mongod"
+        )));
     }
     if description.max_wire_version < OLDEST_WIRE_VERSION {
         return Err(Error::unsupported(format_args!("{host}, which is older than MongoDB 6.0")));
@@ -115,7 +122,8 @@ fn recognise<'a>(
             other.shard, other.cluster
         )));
     }
-    let Some(listed) = identity.and_then(|identity| catalog.shards.get(&ShardName::from(&*identity.shard))) else {
+    let Some(listed) = identity.and_then(|identity| catalog.shards.get(&ShardName::from(&*identity.shard)))
+    else {
         return match catalog.shards.values().find(|shard| shard.host == host) {
             Some(shard) => Err(illegal(format!(
                 "{host} is the address of shard {}, but the server there is another or has lost its data",
@@ -144,7 +152,8 @@ fn is_same_place(listed: &str, host: &str) -> bool {
 
 fn check_name(name: &str) -> Result<ShardName> {
     if name.is_empty() || name.len() > LONGEST_NAME || name == "config" || name.contains(char::is_control) {
-        let message = format!("a shard's name has 1 to {LONGEST_NAME} printable characters and is not 'config'");
+        let message =
+            format!("a shard's name has 1 to {LONGEST_NAME} printable characters and is not 'config'");
         return Err(Error::bad_value(message));
     }
     Ok(name.into())
@@ -164,7 +173,8 @@ fn choose_name(catalog: &Catalog, given: Option<ShardName>, set: Option<&str>) -
 }
 
 async fn user_databases(shard: &shardgate_backend::Shard) -> Result<Vec<String>> {
-    let listed: Document = shard.run(doc! { "listDatabases" => 1, "nameOnly" => true, "$db" => "admin" }).await?;
+    let listed: Document =
+        shard.run(doc! { "listDatabases" => 1, "nameOnly" => true, "$db" => "admin" }).await?;
     let names = listed.get_array("databases").unwrap_or_default().docs().filter_map(|db| db.get_str("name"));
     Ok(names.filter(|name| !is_system_db(name)).map(String::from).collect())
 }

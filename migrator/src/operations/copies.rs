@@ -115,7 +115,9 @@ pub(super) async fn survey(cx: &Context, namespace: &Namespace) -> Result<Vec<Co
     for (shard, found) in shards.iter().zip(join_all(finding).await) {
         match found {
             Ok(copy) => copies.extend(copy),
-            Err(error) if *shard == primary || collection.is_some_and(|it| it.involves(shard)) => return Err(error),
+            Err(error) if *shard == primary || collection.is_some_and(|it| it.involves(shard)) => {
+                return Err(error);
+            }
             Err(_) => {}
         }
     }
@@ -139,7 +141,10 @@ pub(super) fn check_uuid(expected: Option<Value<'_>>, namespace: &Namespace, cop
         "expectedCollection" => namespace.collection(),
         "actualCollection" => Value::NULL,
     };
-    Err(Error { extra, ..Error::new(Code::COLLECTION_UUID_MISMATCH, "Collection UUID does not match that specified") })
+    Err(Error {
+        extra,
+        ..Error::new(Code::COLLECTION_UUID_MISMATCH, "Collection UUID does not match that specified")
+    })
 }
 
 /// Runs a DDL command durably, again and again until the shard has either done it or refused it.
@@ -165,6 +170,13 @@ pub(super) async fn apply_once(cx: &Context, shard: &ShardName, command: &Docume
     running.wait().await;
     let (_, reply) = sent?;
     Error::check_write(reply.doc()).map(|()| reply)
+}
+
+/// Keeps change streams from resuming across moves. It must precede the change after which `name`,
+/// a collection or a database, lives unlisted on `shard`.
+pub(super) async fn restart_history(cx: &Context, shard: &ShardName, name: &str) {
+    let restart = || async { records::history::restart(&*cx.shard(shard)?, name).await };
+    cx.persist(&format!("mark the history of {name} on shard {shard}"), restart).await;
 }
 
 /// Takes the errors with these codes for success.

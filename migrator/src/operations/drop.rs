@@ -5,7 +5,7 @@ use shardgate_config_store::catalog::{CollectionChange, Scope, ShardName, Topolo
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Doc, Document, Result, Value, doc};
 
-use super::copies::{apply, check_uuid, except, living, survey};
+use super::copies::{apply, check_uuid, except, living, restart_history, survey};
 use super::{Job, Outcome, scope_of, views};
 use crate::context::Context;
 use crate::fence::is_dead;
@@ -28,6 +28,9 @@ pub(super) async fn collection(job: &Job) -> Result<Outcome> {
     job.hold(&scope_of(&namespace), WaitsFor::Everything).await?;
     let command = doc! { "drop" => namespace.collection(), "$db" => namespace.db() };
     let reply = drop_on(cx, &shards, &command).await?;
+    if let Some(primary) = shards.first() {
+        restart_history(cx, primary, namespace.as_str()).await;
+    }
     let outcome = Outcome::ok(reply).logged("dropCollection", namespace.as_str(), doc! {});
     Ok(outcome.and(CollectionChange::Drop(namespace)))
 }
@@ -42,8 +45,13 @@ pub(super) async fn database(job: &Job) -> Result<Outcome> {
     }
     // A read of one server sees the drop as one step.
     let is_spread = in_database(&catalog.collections, db).next().is_some();
-    job.hold(&[Scope::Database(db.into())], if is_spread { WaitsFor::Everything } else { WaitsFor::Writes }).await?;
+    job.hold(&[Scope::Database(db.into())], if is_spread { WaitsFor::Everything } else { WaitsFor::Writes })
+        .await?;
     drop_on(cx, &shards, &doc! { "dropDatabase" => 1, "$db" => db }).await?;
+    if is_spread {
+        // Any of them may be its next primary.
+        join_all(Vec::from_iter(shards.iter().map(|shard| restart_history(cx, shard, db)))).await;
+    }
     Ok(Outcome::done().and(TopologyChange::DropDatabase(db.into())).logged("dropDatabase", db, doc! {}))
 }
 

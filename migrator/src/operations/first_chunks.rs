@@ -23,7 +23,8 @@ pub(super) async fn spread(cx: &Context, collection: &Collection, owner: &ShardN
             let moving = async {
                 // This finds a shard that is down at once, where a move would keep trying.
                 mirror_collection(cx, namespace, owner, to).await?;
-                cx.move_range(namespace, range, to, MoveOptions { locked: true, ..MoveOptions::default() }).await
+                cx.move_range(namespace, range, to, MoveOptions { locked: true, ..MoveOptions::default() })
+                    .await
             };
             if let Err(error) = moving.await {
                 warn!(%namespace, shard = %to, code = error.code.0, "could not give a shard its first chunk");
@@ -42,11 +43,17 @@ fn plan(catalog: &Catalog, collection: &Collection, owner: &ShardName) -> Vec<(K
             Some((low, high)) if !shards.is_empty() => {
                 let count = shards.len() as i128;
                 let cut = |nth| at_hash(&collection.key, (low + (high - low) * nth / count) as i64);
-                let bounds = Vec::from_iter([range.min.clone()].into_iter().chain((1..count).map(cut)).chain([range.max.clone()]));
-                let parts = bounds.windows(2).map(|pair| KeyRange { min: pair[0].clone(), max: pair[1].clone() });
-                ranges.extend(parts.zip(shards).filter(|(part, _)| part.min < part.max && range.covers(part)));
+                let bounds = Vec::from_iter(
+                    [range.min.clone()].into_iter().chain((1..count).map(cut)).chain([range.max.clone()]),
+                );
+                let parts =
+                    bounds.windows(2).map(|pair| KeyRange { min: pair[0].clone(), max: pair[1].clone() });
+                ranges
+                    .extend(parts.zip(shards).filter(|(part, _)| part.min < part.max && range.covers(part)));
             }
-            _ if shards.is_empty() || (zone.is_none() && shards.contains(owner)) => ranges.push((range, owner.clone())),
+            _ if shards.is_empty() || (zone.is_none() && shards.contains(owner)) => {
+                ranges.push((range, owner.clone()))
+            }
             _ => ranges.push((range, shards[turn % shards.len()].clone())),
         }
     }
@@ -56,7 +63,9 @@ fn plan(catalog: &Catalog, collection: &Collection, owner: &ShardName) -> Vec<(K
 /// The hashes that `range` spans, if the key starts with one.
 fn hashes(key: &KeyPattern, range: &KeyRange) -> Option<(i128, i128)> {
     let hash = |bound: &Key| bound.doc().values().next().and_then(Value::as_i64).map(i128::from);
-    key.fields()[0].hashed.then(|| (hash(&range.min).unwrap_or(-1 << 63), hash(&range.max).unwrap_or(1 << 63)))
+    key.fields()[0]
+        .hashed
+        .then(|| (hash(&range.min).unwrap_or(-1 << 63), hash(&range.max).unwrap_or(1 << 63)))
 }
 
 fn at_hash(key: &KeyPattern, hash: i64) -> Key {

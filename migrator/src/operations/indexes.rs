@@ -15,12 +15,15 @@ pub(super) async fn create(job: &Job) -> Result<Outcome> {
     let copies = copies_of(job, &namespace).await?;
     let Some(first) = copies.first() else {
         // It was dropped while this waited for its lock, so the command creates it anew.
-        return apply(cx, catalog.primary(namespace.db())?, job.operation.command.clone()).await.map(Outcome::ok);
+        return apply(cx, catalog.primary(namespace.db())?, job.operation.command.clone())
+            .await
+            .map(Outcome::ok);
     };
     if let Ok(collection) = catalog.sharded(&namespace) {
         for spec in job.command().get_array("indexes").unwrap_or_default().docs() {
             let inherits = spec.get_doc("collation").is_none();
-            let spec = if inherits { spec.with("collation", &collection.collation) } else { spec.to_document() };
+            let spec =
+                if inherits { spec.with("collation", &collection.collation) } else { spec.to_document() };
             check_unique(Code::CANNOT_CREATE_INDEX, collection, spec.doc())?;
         }
     }
@@ -41,7 +44,10 @@ pub(super) async fn create(job: &Job) -> Result<Outcome> {
         for copy in &copies {
             let Some(kept) = before.get_array(copy.shard.as_str()) else { continue };
             let is_new = |name: &str| kept.values().all(|kept| kept.as_str() != Some(name));
-            cx.persist(&format!("undo an index build on {}", first.namespace), || drop_where(cx, copy, is_new)).await;
+            cx.persist(&format!("undo an index build on {}", first.namespace), || {
+                drop_where(cx, copy, is_new)
+            })
+            .await;
         }
     }
     Ok(combine(job, &copies, verdicts))
@@ -73,20 +79,26 @@ pub(super) async fn drop(job: &Job) -> Result<Outcome> {
 /// `collMod`.
 pub(super) async fn modify(job: &Job) -> Result<Outcome> {
     let (cx, namespace, catalog) = (&job.cx, job.namespace()?, job.cx.catalog());
-    if catalog.views.contains_key(&namespace) || job.command().has("viewOn") || job.command().has("pipeline") {
+    if catalog.views.contains_key(&namespace) || job.command().has("viewOn") || job.command().has("pipeline")
+    {
         return views::alter(job).await;
     }
     let copies = copies_of(job, &namespace).await?;
     let (first, others) = copies.split_first().ok_or_else(|| not_found(&namespace))?;
     let (command, change) = (&job.operation.command, job.command().get_doc("index").unwrap_or_default());
-    if let (Ok(collection), Some(which)) = (catalog.sharded(&namespace), change.get("name").or(change.get("keyPattern"))) {
+    if let (Ok(collection), Some(which)) =
+        (catalog.sharded(&namespace), change.get("name").or(change.get("keyPattern")))
+    {
         let mut indexes = first.indexes(cx).await?;
         if let Some(place) = indexes.iter().position(|index| is_called(index.doc(), which)) {
             let index = indexes.remove(place);
             let unique = change.flag("unique") || change.flag("prepareUnique");
             check_unique(Code::INVALID_OPTIONS, collection, index.with("unique", unique).doc())?;
             if change.flag("hidden") && key_index(&collection.key, first, &indexes).is_none() {
-                return Err(Error::new(Code::INVALID_OPTIONS, "Can't hide the only index that supports the shard key"));
+                return Err(Error::new(
+                    Code::INVALID_OPTIONS,
+                    "Can't hide the only index that supports the shard key",
+                ));
             }
         }
     }
@@ -103,13 +115,20 @@ pub(super) async fn modify(job: &Job) -> Result<Outcome> {
 }
 
 fn check_unique(code: Code, collection: &Collection, spec: Doc<'_>) -> Result<()> {
-    if is_enforceable(&collection.key, spec) { Ok(()) } else { Err(unenforceable(code, &collection.key, spec)) }
+    if is_enforceable(&collection.key, spec) {
+        Ok(())
+    } else {
+        Err(unenforceable(code, &collection.key, spec))
+    }
 }
 
 /// An operation that a predecessor may have half done can't give up on a shard that is down.
 async fn copies_of(job: &Job, namespace: &Namespace) -> Result<Vec<Copy>> {
     if job.inherited().is_some() {
-        return Ok(job.cx.persist(&format!("finish changing {namespace}"), || survey(&job.cx, namespace)).await);
+        return Ok(job
+            .cx
+            .persist(&format!("finish changing {namespace}"), || survey(&job.cx, namespace))
+            .await);
     }
     let copies = survey(&job.cx, namespace).await?;
     check_uuid(job.command().get("collectionUUID"), namespace, &copies).map(|()| copies)
@@ -120,7 +139,8 @@ fn choose(job: &Job, copy: &Copy, indexes: &[Document]) -> Result<Vec<String>> {
     let catalog = job.cx.catalog();
     let key = catalog.sharded(&copy.namespace).ok().map(|collection| &collection.key);
     let is_built_in = |index: &Document| index.get_str("name") == Some("_id_") || index.flag("clustered");
-    let which = job.command().get("index").ok_or_else(|| Error::new(Code(40414), "dropIndexes needs an 'index'"))?;
+    let which =
+        job.command().get("index").ok_or_else(|| Error::new(Code(40414), "dropIndexes needs an 'index'"))?;
     if which.as_str() == Some("*") {
         let kept = key.and_then(|key| key_index(key, copy, indexes)).map(|index| index.name);
         let mut all = names(indexes.iter().filter(|index| !is_built_in(index)));
@@ -130,10 +150,19 @@ fn choose(job: &Job, copy: &Copy, indexes: &[Document]) -> Result<Vec<String>> {
     let mut chosen = Vec::new();
     for which in which.as_array().map_or(vec![which], |several| several.values().collect()) {
         match Vec::from_iter(indexes.iter().filter(|index| is_called(index.doc(), which)))[..] {
-            [] => return Err(Error::new(Code::INDEX_NOT_FOUND, format!("index not found with name or key {which}"))),
-            [index] if is_built_in(index) => return Err(Error::new(Code::INVALID_OPTIONS, "cannot drop _id index")),
+            [] => {
+                return Err(Error::new(
+                    Code::INDEX_NOT_FOUND,
+                    format!("index not found with name or key {which}"),
+                ));
+            }
+            [index] if is_built_in(index) => {
+                return Err(Error::new(Code::INVALID_OPTIONS, "cannot drop _id index"));
+            }
             [index] => chosen.push(index),
-            _ => return Err(Error::new(Code(181), format!("several indexes have the key {which}; name one"))),
+            _ => {
+                return Err(Error::new(Code(181), format!("several indexes have the key {which}; name one")));
+            }
         }
     }
     let left = Vec::from_iter(indexes.iter().filter(|index| !chosen.contains(index)).cloned());
@@ -177,7 +206,8 @@ async fn drop_where(cx: &Context, copy: &Copy, is_doomed: impl Fn(&str) -> bool)
 }
 
 async fn on_each(job: &Job, copies: &[Copy], command: &Document) -> Vec<Result<Document>> {
-    join_all(Vec::from_iter(copies.iter().map(|copy| apply(&job.cx, &copy.shard, addressed(copy, command))))).await
+    join_all(Vec::from_iter(copies.iter().map(|copy| apply(&job.cx, &copy.shard, addressed(copy, command)))))
+        .await
 }
 
 /// Each copy has a UUID of its own.
@@ -187,11 +217,19 @@ fn addressed(copy: &Copy, command: &Document) -> Document {
 
 /// The first refusal or else the first reply, with each shard's under `raw`.
 fn combine(job: &Job, copies: &[Copy], verdicts: Vec<Result<Document>>) -> Outcome {
-    let outcome = |verdict: &Result<Document>| verdict.clone().map_or_else(|error| Outcome::failed(&error), Outcome::ok);
+    let outcome = |verdict: &Result<Document>| {
+        verdict.clone().map_or_else(|error| Outcome::failed(&error), Outcome::ok)
+    };
     let (catalog, mut raw) = (job.cx.catalog(), Builder::new());
     for (copy, verdict) in copies.iter().zip(&verdicts) {
-        raw.put(catalog.shard(&copy.shard).map_or(copy.shard.as_str(), |shard| &shard.host), outcome(verdict).reply);
+        raw.put(
+            catalog.shard(&copy.shard).map_or(copy.shard.as_str(), |shard| &shard.host),
+            outcome(verdict).reply,
+        );
     }
     let telling = verdicts.iter().find(|verdict| verdict.is_err()).or(verdicts.first());
-    Outcome { reply: telling.map_or_else(Outcome::done, outcome).reply.with("raw", raw.finish()), changes: Vec::new() }
+    Outcome {
+        reply: telling.map_or_else(Outcome::done, outcome).reply.with("raw", raw.finish()),
+        changes: Vec::new(),
+    }
 }

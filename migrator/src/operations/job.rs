@@ -157,8 +157,13 @@ impl Job {
     fn lacks(&self, field: &str, wanted: &str) -> Error {
         let name = self.operation.name();
         match self.command().get(field) {
-            None => Error::new(Code(40414), format!("BSON field '{name}.{field}' is missing but a required field")),
-            Some(_) => Error::new(Code::TYPE_MISMATCH, format!("BSON field '{name}.{field}' must be {wanted}")),
+            None => Error::new(
+                Code(40414),
+                format!("BSON field '{name}.{field}' is missing but a required field"),
+            ),
+            Some(_) => {
+                Error::new(Code::TYPE_MISMATCH, format!("BSON field '{name}.{field}' must be {wanted}"))
+            }
         }
     }
 }

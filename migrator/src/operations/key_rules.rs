@@ -38,7 +38,7 @@ pub(super) async fn prepare(cx: &Context, copy: &Copy, key: &KeyPattern, unique:
         return Err(unenforceable(Code::INVALID_OPTIONS, key, index.doc()));
     }
     let by_id = matches!(key.fields(), [field] if field.path == "_id" && !field.hashed);
-    XX
+    if by_id && copy.collation().is_some() {
         return Err(invalid(format!(
             "{} has a default collation, so its _id index is not in key order; use {{_id: \"hashed\"}}",
             copy.namespace
@@ -46,7 +46,9 @@ pub(super) async fn prepare(cx: &Context, copy: &Copy, key: &KeyPattern, unique:
     }
     let lacks_unique = unique && !by_id && !indexes.iter().any(|index| makes_unique(key, index.doc()));
     if lacks_unique || key_index(key, copy, &indexes).is_none() {
-        let declared = |index: &Document| index.get_doc("key").is_some_and(|it| is_same_pattern(it, key.declared().doc()));
+        let declared = |index: &Document| {
+            index.get_doc("key").is_some_and(|it| is_same_pattern(it, key.declared().doc()))
+        };
         let implied = !lacks_unique && *key.declared() != key.ascending() && indexes.iter().any(declared);
         if !implied && !copy.is_empty(cx).await? {
             return Err(invalid(format!(
@@ -56,11 +58,13 @@ pub(super) async fn prepare(cx: &Context, copy: &Copy, key: &KeyPattern, unique:
                 if unique { ", unique" } else { "" }
             )));
         }
-        let create = copy.command("createIndexes").put("indexes", [index_for(key, unique, &indexes)]).finish();
+        let create =
+            copy.command("createIndexes").put("indexes", [index_for(key, unique, &indexes)]).finish();
         apply_once(cx, &copy.shard, &create).await?;
         indexes = copy.indexes(cx).await?;
     }
-    let index = key_index(key, copy, &indexes).ok_or_else(|| invalid(format!("no index supports shard key {key}")))?;
+    let index = key_index(key, copy, &indexes)
+        .ok_or_else(|| invalid(format!("no index supports shard key {key}")))?;
     if is_multikey(cx, copy, &index).await? {
         return Err(invalid(format!(
             "index {} of {} is multikey, so it can't support shard key {key}: no field of a shard key may be an array",
@@ -130,6 +134,9 @@ mod tests {
         assert!(is_enforceable(&key, doc! { "key" => doc! { "b" => 1 } }.doc()));
         assert!(!is_enforceable(&key, unique(doc! { "b" => 1, "a" => 1 }).doc()));
         assert!(!is_enforceable(&key, unique(doc! { "_id" => 1, "b" => 1 }).doc()));
-        assert!(!is_enforceable(&key, unique(doc! { "a" => 1 }).with("collation", doc! { "locale" => "en" }).doc()));
+        assert!(!is_enforceable(
+            &key,
+            unique(doc! { "a" => 1 }).with("collation", doc! { "locale" => "en" }).doc()
+        ));
     }
 }

@@ -57,7 +57,12 @@ const KINDS: &[Kind] = &[
     Kind { name: "drop", locks: collection, run: |job| Box::pin(drop::collection(job)) },
     Kind { name: "dropDatabase", locks: database, run: |job| Box::pin(drop::database(job)) },
     Kind { name: "renameCollection", locks: rename::locks, run: |job| Box::pin(rename::run(job)) },
+    Kind { name: "_changeUsers", locks: nothing, run: |job| Box::pin(change_users(job)) },
 ];
+
+async fn change_users(job: &Job) -> Result<Outcome> {
+    crate::users::run(&job.cx, &job.operation).await.map(Outcome::ok)
+}
 
 /// For an operation that takes its own locks.
 fn nothing(_: &Job) -> Result<Vec<Scope>> {

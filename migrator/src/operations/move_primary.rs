@@ -8,7 +8,7 @@ use shardgate_config_store::catalog::{
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Error, Namespace, Result, doc};
 
-use super::copies::{Copy, apply, apply_once, except};
+use super::copies::{Copy, apply, apply_once, except, restart_history};
 use super::mirror::creation;
 use super::placement::{gather, movable, track};
 use super::{Job, Outcome, mirror_collection, views};
@@ -26,7 +26,8 @@ pub(super) fn locks(job: &Job) -> Result<Vec<Scope>> {
 pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let (cx, db, catalog) = (&job.cx, job.subject()?, job.cx.catalog());
     let primary = catalog.primary(db)?;
-    let from = job.inherited().and_then(|state| state.get_str("from")).map_or_else(|| primary.clone(), Into::into);
+    let from =
+        job.inherited().and_then(|state| state.get_str("from")).map_or_else(|| primary.clone(), Into::into);
     let to = &catalog.shard_called(job.text("to")?)?.name;
     if primary != to {
         catalog.recipient(to.as_str())?;
@@ -46,7 +47,8 @@ async fn hand_over(job: &Job, db: &str, from: &ShardName, to: &ShardName) -> Res
     let cx = &job.cx;
     for _ in 0..ROUNDS {
         let catalog = cx.catalog();
-        let placed = in_database(&catalog.collections, db).filter(|(_, it)| it.unsplittable && it.involves(from));
+        let placed =
+            in_database(&catalog.collections, db).filter(|(_, it)| it.unsplittable && it.involves(from));
         let mut names = Vec::from_iter(placed.map(|(namespace, _)| namespace.clone()));
         names.extend(unlisted(cx, from, db).await?);
         for namespace in &names {
@@ -80,13 +82,16 @@ async fn furnish(cx: &Context, db: &str, from: &ShardName, to: &ShardName) -> Re
     for view in Copy::list(cx, from, db, doc! { "type" => "view" }).await? {
         except(apply_once(cx, to, &creation(&view)).await, &[Code::NAMESPACE_EXISTS])?;
     }
+    restart_history(cx, to, db).await;
     Ok(Change::All(changes))
 }
 
 /// The collections that live on the primary just because it is the primary. Fails if one can't be moved.
 async fn unlisted(cx: &Context, primary: &ShardName, db: &str) -> Result<Vec<Namespace>> {
     let (mut copies, catalog) = (Copy::list(cx, primary, db, doc! {}).await?, cx.catalog());
-    copies.retain(|copy| !copy.is_view() && !is_local(copy) && !catalog.collections.contains_key(&copy.namespace));
+    copies.retain(|copy| {
+        !copy.is_view() && !is_local(copy) && !catalog.collections.contains_key(&copy.namespace)
+    });
     copies.into_iter().map(|copy| movable(copy).map(|copy| copy.namespace)).collect()
 }
 

@@ -25,7 +25,8 @@ pub(super) async fn move_collection(job: &Job) -> Result<Outcome> {
 
 pub(super) async fn unshard(job: &Job) -> Result<Outcome> {
     let (namespace, catalog) = (job.namespace()?, job.cx.catalog());
-    let not_sharded = || Error::new(Code::NAMESPACE_NOT_FOUND, format!("collection {namespace} is not sharded"));
+    let not_sharded =
+        || Error::new(Code::NAMESPACE_NOT_FOUND, format!("collection {namespace} is not sharded"));
     let collection = catalog.collections.get(&namespace).ok_or_else(not_sharded)?;
     let to = match job.command().get("toShard") {
         Some(_) => job.text("toShard")?,
@@ -34,7 +35,12 @@ pub(super) async fn unshard(job: &Job) -> Result<Outcome> {
     let to = &catalog.recipient(to)?.name;
     gather(job, collection, to).await?;
     if !collection.unsplittable {
-        let rekey = CollectionChange::Rekey { namespace: namespace.clone(), key: by_id(), unique: false, unsplittable: true };
+        let rekey = CollectionChange::Rekey {
+            namespace: namespace.clone(),
+            key: by_id(),
+            unique: false,
+            unsplittable: true,
+        };
         job.cx.propose(rekey).await?;
     }
     // A later move finds the cursors that it must wait for by their keys.
@@ -58,8 +64,8 @@ pub(super) async fn track(job: &Job, namespace: &Namespace, to: &ShardName) -> R
         changes.push(CollectionChange::Create(Box::new(collection)).into());
         cx.propose(changes).await?;
     }
-    // DDL that was passed straight to the shard may have dropped or replaced it meanwhile.
-    job.outwait(&scope_of(namespace), WaitsFor::Writes).await?;
+    // This ends change streams. And DDL that was passed straight to the shard may have replaced it meanwhile.
+    job.outwait(&scope_of(namespace), WaitsFor::Everything).await?;
     let collection = cx.catalog().collection(namespace)?.clone();
     if collection.sole_owner() == Some(primary) {
         match Copy::require(cx, primary, namespace).await.and_then(movable) {

@@ -25,7 +25,8 @@ pub(super) async fn halve(job: &Job) -> Result<Outcome> {
 
 /// `{moveRange, id, min, max, toShard, waitForDelete, force}`.
 pub(super) async fn move_by_hand(job: &Job) -> Result<Outcome> {
-    let options = MoveOptions { wait_for_delete: job.command().flag("waitForDelete"), ..MoveOptions::default() };
+    let options =
+        MoveOptions { wait_for_delete: job.command().flag("waitForDelete"), ..MoveOptions::default() };
     relocate(job, options).await
 }
 
@@ -39,7 +40,8 @@ pub(super) async fn move_for_balancer(job: &Job) -> Result<Outcome> {
 
 async fn relocate(job: &Job, options: MoveOptions) -> Result<Outcome> {
     let (started, (collection, range)) = (Instant::now(), subject(job)?);
-    let (namespace, to) = (&collection.namespace, job.cx.catalog().recipient(job.text("toShard")?)?.name.clone());
+    let (namespace, to) =
+        (&collection.namespace, job.cx.catalog().recipient(job.text("toShard")?)?.name.clone());
     let donors = let_go(job, &collection, &range, &to).await?;
     let Some(from) = donors.first() else {
         if options.wait_for_delete {
@@ -62,7 +64,8 @@ async fn relocate(job: &Job, options: MoveOptions) -> Result<Outcome> {
         // The message may quote a document.
         "errmsg" => moved.as_ref().err().map(|error| error.code.name().map_or_else(|| error.code.0.to_string(), Into::into)),
     };
-    let outcome = moved.map_or_else(|error| Outcome::failed(&error), |_| Outcome::ok(doc! { "millis" => millis }));
+    let outcome =
+        moved.map_or_else(|error| Outcome::failed(&error), |_| Outcome::ok(doc! { "millis" => millis }));
     Ok(outcome.logged("moveChunk.from", namespace.as_str(), details))
 }
 
@@ -78,7 +81,8 @@ pub(super) async fn let_go(
     donors.dedup();
     donors.retain(|donor| donor != to);
     if collection.balancing.frozen && !donors.is_empty() {
-        let message = format!("migrations of {} are disallowed; see setAllowMigrations", collection.namespace);
+        let message =
+            format!("migrations of {} are disallowed; see setAllowMigrations", collection.namespace);
         return Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, message));
     }
     Ok(donors)
@@ -90,6 +94,9 @@ fn subject(job: &Job) -> Result<(Arc<Collection>, KeyRange)> {
         let message = format!("{} has been dropped and sharded again", collection.namespace);
         return Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, message));
     }
-    let range = KeyRange { min: collection.key.bound(job.document("min")?)?, max: collection.key.bound(job.document("max")?)? };
+    let range = KeyRange {
+        min: collection.key.bound(job.document("min")?)?,
+        max: collection.key.bound(job.document("max")?)?,
+    };
     Ok((collection, range))
 }

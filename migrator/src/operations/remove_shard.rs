@@ -13,7 +13,9 @@ use super::{Job, Outcome};
 use crate::context::Context;
 
 pub(super) async fn run(job: &Job) -> Result<Outcome> {
-    if let Some((name, uri)) = job.inherited().and_then(|state| state.get_str("shard").zip(state.get_str("uri"))) {
+    if let Some((name, uri)) =
+        job.inherited().and_then(|state| state.get_str("shard").zip(state.get_str("uri")))
+    {
         return release(job, &name.into(), uri).await;
     }
     let catalog = job.cx.catalog();
@@ -47,7 +49,9 @@ async fn release(job: &Job, name: &ShardName, uri: &str) -> Result<Outcome> {
     if let Err(error) = identity::release(&cx.backends.probe(uri), &identity).await {
         warn!(shard = %name, code = error.code.0, "could not clear a removed shard's identity");
     }
-    Ok(Outcome::ok(doc! { "msg" => "removeshard completed successfully", "state" => "completed", "shard" => name }))
+    Ok(Outcome::ok(
+        doc! { "msg" => "removeshard completed successfully", "state" => "completed", "shard" => name },
+    ))
 }
 
 /// They would keep the server from being added again.
@@ -62,8 +66,10 @@ async fn drop_empty_copies(cx: &Context, catalog: &Catalog, shard: &ShardName) -
 
 fn progress(catalog: &Catalog, shard: &ShardName) -> Document {
     let sharded = catalog.collections.values().filter(|collection| !collection.unsplittable);
-    let chunks = sharded.flat_map(|collection| collection.chunks.iter()).filter(|chunk| chunk.owner == *shard);
-    let (all, jumbo) = chunks.fold((0u64, 0u64), |(all, jumbo), chunk| (all + 1, jumbo + u64::from(chunk.jumbo)));
+    let chunks =
+        sharded.flat_map(|collection| collection.chunks.iter()).filter(|chunk| chunk.owner == *shard);
+    let (all, jumbo) =
+        chunks.fold((0u64, 0u64), |(all, jumbo), chunk| (all + 1, jumbo + u64::from(chunk.jumbo)));
     let left = left_to_do(catalog, shard);
     let count = |list| left.get_array(list).unwrap_or_default().iter().count() as u64;
     let remaining = doc! {
@@ -81,7 +87,8 @@ fn progress(catalog: &Catalog, shard: &ShardName) -> Document {
 fn left_to_do(catalog: &Catalog, shard: &ShardName) -> Document {
     let databases = catalog.databases.iter().filter(|(_, database)| database.primary == *shard);
     let held = || catalog.collections.values().filter(|collection| collection.involves(shard));
-    let unsharded = held().filter(|collection| collection.unsplittable).map(|collection| &collection.namespace);
+    let unsharded =
+        held().filter(|collection| collection.unsplittable).map(|collection| &collection.namespace);
     let mut note = String::from(
         "you need to call moveCollection for collectionsToMove and afterwards movePrimary for the dbsToMove",
     );
@@ -93,7 +100,10 @@ fn left_to_do(catalog: &Catalog, shard: &ShardName) -> Document {
             note += &format!("; balancing is off for {}", collection.namespace);
         }
         if collection.hidden.iter().any(|hidden| hidden.stranded && hidden.shard == *shard) {
-            note += &format!("; {} has stray documents there: run `shardgate check --repair`", collection.namespace);
+            note += &format!(
+                "; {} has stray documents there: run `shardgate check --repair`",
+                collection.namespace
+            );
         }
     }
     doc! {

@@ -7,7 +7,7 @@ use shardgate_config_store::catalog::{Collection, CollectionChange, Scope, Shard
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Document, Error, Id, Namespace, Result, doc};
 
-use super::copies::{Copy, apply, check_uuid, except, survey};
+use super::copies::{Copy, apply, check_uuid, except, restart_history, survey};
 use super::drop::{insist_on_dropping, names_in};
 use super::placement::{by_id, movable};
 use super::{Job, Outcome, mirror_collection, views};
@@ -40,7 +40,9 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     rename_on(cx, first, &from, &to).await?;
     let what = format!("finish renaming {from}");
     for shard in others {
-        let attempt = || async { if is_dead(&cx.catalog(), shard) { Ok(()) } else { rename_on(cx, shard, &from, &to).await } };
+        let attempt = || async {
+            if is_dead(&cx.catalog(), shard) { Ok(()) } else { rename_on(cx, shard, &from, &to).await }
+        };
         cx.persist(&what, attempt).await;
     }
     for shard in targets.iter().filter(|shard| !sources.contains(shard)) {
@@ -52,27 +54,43 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     if !sources.contains(primary) {
         cx.persist(&what, || mirror_collection(cx, &to, first, primary)).await;
     }
+    restart_history(cx, first, from.as_str()).await;
+    restart_history(cx, primary, to.as_str()).await;
     let mut outcome = Outcome::done().and(CollectionChange::Rename { from: from.clone(), to: to.clone() });
     if primary != first && !catalog.collections.contains_key(&from) {
         let collation = state.get_doc("collation").map(|collation| collation.to_document());
         let collection = Collection::new(to.clone(), Id::random(), by_id(), first.clone());
-        outcome = outcome.and(CollectionChange::Create(Box::new(Collection { unsplittable: true, collation, ..collection })));
+        outcome = outcome.and(CollectionChange::Create(Box::new(Collection {
+            unsplittable: true,
+            collation,
+            ..collection
+        })));
     }
     let found = cx.persist(&what, || views::discover(cx, to.db())).await;
-    Ok(outcome.and(found).logged("renameCollection.end", from.as_str(), doc! { "source" => from, "destination" => to }))
+    Ok(outcome.and(found).logged(
+        "renameCollection.end",
+        from.as_str(),
+        doc! { "source" => from, "destination" => to },
+    ))
 }
 
 /// Makes the checks that one `mongod` would, and finds the shards that have either name.
 async fn plan(job: &Job, from: &Namespace, to: &Namespace) -> Result<Document> {
     let (sources, targets) = (survey(&job.cx, from).await?, survey(&job.cx, to).await?);
-    let missing = || Error::new(Code::NAMESPACE_NOT_FOUND, format!("Source collection {from} does not exist"));
+    let missing =
+        || Error::new(Code::NAMESPACE_NOT_FOUND, format!("Source collection {from} does not exist"));
     let source = sources.first().ok_or_else(missing)?;
     check_uuid(job.command().get("collectionUUID"), from, &sources)?;
     let replace = job.command().get("dropTarget");
     check_uuid(replace.filter(|replace| replace.as_binary().is_some()), to, &targets)?;
     let catalog = job.cx.catalog();
-    if let Some(other) = catalog.databases.keys().find(|db| *db != to.db() && db.eq_ignore_ascii_case(to.db())) {
-        return Err(Error::new(Code::DATABASE_DIFFER_CASE, format!("db already exists with different case: {other}")));
+    if let Some(other) =
+        catalog.databases.keys().find(|db| *db != to.db() && db.eq_ignore_ascii_case(to.db()))
+    {
+        return Err(Error::new(
+            Code::DATABASE_DIFFER_CASE,
+            format!("db already exists with different case: {other}"),
+        ));
     }
     if from == to {
         return Err(Error::new(Code::ILLEGAL_OPERATION, "Can't rename a collection to itself"));
@@ -82,9 +100,15 @@ async fn plan(job: &Job, from: &Namespace, to: &Namespace) -> Result<Document> {
     }
     movable(source.clone())?;
     if to.collection().starts_with("system.") {
-        return Err(Error::new(Code::ILLEGAL_OPERATION, format!("cannot rename {from} to a system collection")));
+        return Err(Error::new(
+            Code::ILLEGAL_OPERATION,
+            format!("cannot rename {from} to a system collection"),
+        ));
     }
-    if targets.first().is_some_and(|target| target.immovable_kind().is_some() || !job.command().flag("dropTarget")) {
+    if targets
+        .first()
+        .is_some_and(|target| target.immovable_kind().is_some() || !job.command().flag("dropTarget"))
+    {
         return Err(Error::new(Code::NAMESPACE_EXISTS, "target namespace exists"));
     }
     // A rename replaces whatever has the name, which on these shards nobody has asked for.
@@ -92,12 +116,15 @@ async fn plan(job: &Job, from: &Namespace, to: &Namespace) -> Result<Document> {
         if let Some(stranger) = Copy::find(&job.cx, &source.shard, to).await?
             && (stranger.is_view() || !stranger.is_empty(&job.cx).await?)
         {
-            let message = format!("shard {} has a collection {to} of its own, written past Shardgate", source.shard);
+            let message =
+                format!("shard {} has a collection {to} of its own, written past Shardgate", source.shard);
             return Err(Error::new(Code::NAMESPACE_EXISTS, message));
         }
     }
     let shards = |copies: &[Copy]| Vec::from_iter(copies.iter().map(|copy| copy.shard.clone()));
-    Ok(doc! { "sources" => shards(&sources), "targets" => shards(&targets), "collation" => source.collation() })
+    Ok(
+        doc! { "sources" => shards(&sources), "targets" => shards(&targets), "collation" => source.collation() },
+    )
 }
 
 /// Under the hold, a source that is gone has been renamed.

@@ -47,7 +47,8 @@ fn start_new(cx: &Context, catalog: &Catalog, started: &mut HashSet<Id>) {
 fn claim(job: &Job) -> Result<(&'static Kind, Guard)> {
     let name = job.operation.name();
     let kind = KINDS.iter().find(|kind| kind.name == name);
-    let kind = kind.ok_or_else(|| Error::unsupported(format_args!("the operation '{name}' in this release")))?;
+    let kind =
+        kind.ok_or_else(|| Error::unsupported(format_args!("the operation '{name}' in this release")))?;
     Ok((kind, job.cx.locks.claim((kind.locks)(job)?)))
 }
 
@@ -97,7 +98,9 @@ async fn forget_unclaimed(cx: Context) {
         let mut spent = Vec::new();
         for operation in catalog.operations.values().filter(|operation| operation.reply.is_some()) {
             let awaited = operation.submitter.is_some_and(|proxy| catalog.members.contains_key(&proxy));
-            if !awaited && unclaimed.entry(operation.id).or_insert_with(Instant::now).elapsed() > UNCLAIMED_FOR {
+            if !awaited
+                && unclaimed.entry(operation.id).or_insert_with(Instant::now).elapsed() > UNCLAIMED_FOR
+            {
                 spent.push(Change::from(OperationChange::Forget(operation.id)));
             }
         }

@@ -26,18 +26,22 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let was_placed = match job.inherited() {
         Some(state) => state.flag("placed"),
         None => match cx.catalog().sharded(namespace) {
-            Ok(known) if is_same_pattern(known.key.declared().doc(), key.declared().doc()) && known.unique == *unique => {
+            Ok(known)
+                if is_same_pattern(known.key.declared().doc(), key.declared().doc())
+                    && known.unique == *unique =>
+            {
                 return Ok(sharded());
             }
             Ok(known) => {
-                let message = format!("{namespace} is already sharded by {}, with unique: {}", known.key, known.unique);
+                let message =
+                    format!("{namespace} is already sharded by {}, with unique: {}", known.key, known.unique);
                 return Err(Error::new(Code::ALREADY_INITIALIZED, message));
             }
             Err(_) => list(job, &wanted).await?,
         },
     };
-    // Cursors that were routed by `_id` must be gone before any range of the new key moves.
-    job.outwait(&scope_of(namespace), if was_placed { WaitsFor::Everything } else { WaitsFor::Writes }).await?;
+    // Change streams, and cursors that were routed by another key, must be gone before any range moves.
+    job.outwait(&scope_of(namespace), WaitsFor::Everything).await?;
 
     let collection = cx.catalog().collection(namespace)?.clone();
     // With several owners, a predecessor has got past the check.
@@ -63,7 +67,8 @@ impl Wanted {
         let (namespace, key) = (job.namespace()?, KeyPattern::parse(job.document("key")?)?);
         let unique = job.command().flag("unique");
         if unique && key.fields().iter().any(|field| field.hashed) {
-            let message = "Hashed shard keys cannot be declared unique; create a unique index on the field instead";
+            let message =
+                "Hashed shard keys cannot be declared unique; create a unique index on the field instead";
             return Err(Error::new(Code::INVALID_OPTIONS, message));
         }
         if job.command().has("timeseries") {
@@ -125,7 +130,9 @@ async fn confirm(job: &Job, wanted: &Wanted, collection: &Collection, owner: &Sh
 }
 
 async fn check(job: &Job, copy: &Copy, key: &KeyPattern, unique: bool) -> Result<()> {
-    if let Some(kind) = copy.immovable_kind().or(copy.options().flag("capped").then_some("a capped collection")) {
+    if let Some(kind) =
+        copy.immovable_kind().or(copy.options().flag("capped").then_some("a capped collection"))
+    {
         let code = if copy.is_view() { Code::COMMAND_NOT_SUPPORTED_ON_VIEW } else { Code::INVALID_OPTIONS };
         return Err(Error::new(code, format!("can't shard {}, which is {kind}", copy.namespace)));
     }

@@ -28,13 +28,15 @@ pub(super) async fn alter(job: &Job) -> Result<Outcome> {
     job.hold(&scope_of(&namespace), waits_for).await?;
     let verdict = apply(cx, &primary, job.operation.command.clone()).await;
     // A refusal may be of the repetition of a command that has worked.
-    let changes = cx.persist(&format!("list the views of {}", namespace.db()), || refresh(cx, namespace.db())).await;
+    let changes =
+        cx.persist(&format!("list the views of {}", namespace.db()), || refresh(cx, namespace.db())).await;
     let is_ours = |change: &Change| match change {
         Change::Topology(TopologyChange::SetView { namespace: view, .. }) => *view == namespace,
         _ => false,
     };
     // Other views may be changing too, under locks of their own.
-    let changes = changes.into_iter().filter(|change| namespace.collection() == DEFINITIONS || is_ours(change));
+    let changes =
+        changes.into_iter().filter(|change| namespace.collection() == DEFINITIONS || is_ours(change));
     Ok(verdict.map_or_else(|error| Outcome::failed(&error), Outcome::ok).and(Vec::from_iter(changes)))
 }
 
@@ -56,9 +58,11 @@ pub(super) async fn discover(cx: &Context, db: &str) -> Result<Vec<Change>> {
 async fn refresh(cx: &Context, db: &str) -> Result<Vec<Change>> {
     let catalog = cx.catalog();
     let actual = views_on(&*cx.shard(catalog.primary(db)?)?, db).await?;
-    let set = |namespace: &Namespace, view| TopologyChange::SetView { namespace: namespace.clone(), view }.into();
+    let set =
+        |namespace: &Namespace, view| TopologyChange::SetView { namespace: namespace.clone(), view }.into();
     let gone = in_database(&catalog.views, db).filter(|(namespace, _)| !actual.contains_key(namespace));
-    let changed = actual.iter().filter(|(namespace, view)| catalog.views.get(*namespace).map(|it| &**it) != Some(view));
+    let changed =
+        actual.iter().filter(|(namespace, view)| catalog.views.get(*namespace).map(|it| &**it) != Some(view));
     let changed = changed.map(|(namespace, view)| set(namespace, Some(view.clone())));
     Ok(gone.map(|(namespace, _)| set(namespace, None)).chain(changed).collect())
 }
@@ -69,7 +73,12 @@ pub(super) async fn views_on(shard: &Shard, db: &str) -> Result<BTreeMap<Namespa
         let options = info.get_doc("options")?;
         let view = View {
             source: Namespace::new(db, options.get_str("viewOn")?),
-            pipeline: options.get_array("pipeline").unwrap_or_default().docs().map(Doc::to_document).collect(),
+            pipeline: options
+                .get_array("pipeline")
+                .unwrap_or_default()
+                .docs()
+                .map(Doc::to_document)
+                .collect(),
             collation: options.get_doc("collation").filter(|_| is_collated(options)).map(Doc::to_document),
         };
         Some((Namespace::new(db, info.get_str("name")?), view))
