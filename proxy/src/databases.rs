@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shardgate_config_store::catalog::{Catalog, ShardName, TopologyChange};
+pub(crate) use shardgate_protocol::is_system_db as is_system;
 use shardgate_protocol::{Code, Document, Error, Result, doc};
 use tokio::time::timeout;
 
@@ -71,11 +72,6 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
     }
     proxy.gate.advance(proxy.membership.catalog());
     Ok(())
-}
-
-/// Whether each server has a database of this name for itself.
-pub(crate) fn is_system(db: &str) -> bool {
-    matches!(db, "admin" | "config" | "local" | shardgate_protocol::INTERNAL_DB)
 }
 
 async fn list_on_each<'a>(

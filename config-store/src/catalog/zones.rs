@@ -52,7 +52,8 @@ impl Catalog {
     /// The shards on which a zone's ranges, or those in no zone, may be placed.
     pub fn shards_for(&self, zone: Option<&str>) -> Vec<ShardName> {
         let open = self.shards.values().filter(|shard| !shard.draining);
-        let fitting = open.filter(|shard| zone.is_none_or(|zone| shard.zones.iter().any(|name| name == zone)));
+        let fitting =
+            open.filter(|shard| zone.is_none_or(|zone| shard.zones.iter().any(|name| name == zone)));
         fitting.map(|shard| shard.name.clone()).collect()
     }
 
