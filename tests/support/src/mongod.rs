@@ -165,7 +165,7 @@ impl Drop for Mongod {
 
 fn make_lean(mongod: &mut Command, replicated: bool) {
     mongod.args(["--quiet", "--wiredTigerCacheSizeGB", "0.25", "--slowms", "10000"]);
-    mongod.args(["--wiredTigerEngineConfigString", "log=(prealloc=false,file_max=10MB),statistics=(none)"]);
+    mongod.args(["--wiredTigerEngineConfigString", "log=(prealloc=false,file_max=10MB)"]);
     for parameter in ["enableTestCommands=1", "diagnosticDataCollectionEnabled=false"] {
         mongod.args(["--setParameter", parameter]);
     }
