@@ -1,0 +1,50 @@
+//! A new shard key takes its document to another shard.
+
+use bson::{Document, doc};
+use futures::future::join_all;
+
+use crate::cluster;
+use crate::fixture::{Fixture, all};
+
+/// Keys from 100 up are on `s1`. `{_id: 1, k: 1}` is on `s0`.
+async fn fixture(options: Document) -> Fixture<'static> {
+    let fixture = Fixture::sharded(cluster().await, options).await;
+    fixture.cluster.split(&fixture.namespace, doc! { "k": 100 }).await;
+    fixture.try_move(100, "s1").await.unwrap();
+    fixture.proxied.insert_one(doc! { "_id": 1, "k": 1 }).await.unwrap();
+    fixture
+}
+
+#[tokio::test]
+async fn the_document_moves_and_its_neighbours_stay() {
+    let fixture = fixture(doc! {}).await;
+    let (old, new) = (doc! { "_id": 2, "k": 1 }, doc! { "_id": 3, "k": 200 });
+    fixture.proxied.insert_many([&old, &new]).await.unwrap();
+    fixture.proxied.update_one(doc! { "_id": 1, "k": 1 }, doc! { "$set": { "k": 200 } }).await.unwrap();
+    assert_eq!(all(&fixture.direct(0).await).await, [old]);
+    assert_eq!(all(&fixture.direct(1).await).await, [doc! { "_id": 1, "k": 200 }, new]);
+}
+
+#[tokio::test]
+async fn of_racing_changes_exactly_one_wins() {
+    let fixture = fixture(doc! {}).await;
+    let change = |key: i32| {
+        fixture.proxied.update_one(doc! { "_id": 1, "k": 1 }, doc! { "$set": { "k": key } }).into_future()
+    };
+    let results = join_all((200..205).map(change)).await;
+    assert_eq!(results.into_iter().map(|result| result.unwrap().modified_count).sum::<u64>(), 1);
+    fixture.assert_all_on(1, 1).await;
+}
+
+#[tokio::test]
+async fn a_refused_change_leaves_everything_as_it_was() {
+    let fixture = fixture(doc! { "validator": { "k": { "$lt": 1000 } } }).await;
+    let change =
+        |key: i32| fixture.proxied.update_one(doc! { "_id": 1, "k": 1 }, doc! { "$set": { "k": key } });
+    assert!(change(5000).await.unwrap_err().to_string().contains("validation"));
+    let twin = doc! { "_id": 1, "k": 200 };
+    fixture.direct(1).await.insert_one(&twin).await.unwrap();
+    assert!(change(200).await.unwrap_err().to_string().contains("E11000"));
+    assert_eq!(all(&fixture.direct(0).await).await, [doc! { "_id": 1, "k": 1 }]);
+    assert_eq!(all(&fixture.direct(1).await).await, [twin]);
+}

@@ -1,0 +1,15 @@
+//! Moves on real servers: what arrives, what stops them, and what crashes leave behind.
+
+mod adopted;
+mod crashes;
+mod fidelity;
+mod fixture;
+mod key_changes;
+mod old_backups;
+mod whole_collections;
+
+use shardgate_testkit::{Cluster, cluster, shared};
+
+async fn cluster() -> &'static Cluster {
+    shared!(Cluster, cluster!().shards(2).start())
+}
