@@ -1,0 +1,293 @@
+//! The clients of one collection. Each uses a default driver, with journaled majority writes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use bson::{Bson, Document, doc};
+use futures::TryStreamExt;
+use mongodb::options::{
+    Acknowledgment, CollectionOptions, ReadPreference, ReturnDocument, SelectionCriteria, WriteConcern,
+};
+use mongodb::{Client, ClientSession, Collection};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use shardgate_testkit::Cluster;
+use tokio::task::JoinSet;
+
+use crate::DB;
+use crate::history::{BULK, COUNTERS, History, Life, WANDERERS};
+
+/// Shard keys are from 0 up to this.
+pub const KEYS: i32 = 100;
+/// Enough for a move of most of the collection to take two slices.
+const PAD_BYTES: usize = 20_000;
+
+pub struct Workload {
+    pub name: &'static str,
+    pub history: History,
+    pub moves: AtomicU64,
+    pub stop: AtomicBool,
+    hashed: bool,
+    shards: usize,
+    replicated: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Job {
+    Increment,
+    Read,
+    UpdateMany,
+    Churn,
+    Scan,
+    Wander,
+    Move,
+}
+
+struct Worker {
+    workload: Arc<Workload>,
+    client: Client,
+    collection: Collection<Document>,
+    rng: StdRng,
+    /// The `_id` and key of documents that this worker has inserted.
+    inserted: Vec<(String, i32)>,
+}
+
+fn counter_key(index: usize) -> i32 {
+    index as i32 * KEYS / COUNTERS as i32
+}
+
+pub fn durable() -> WriteConcern {
+    WriteConcern::builder().w(Acknowledgment::Majority).journal(true).build()
+}
+
+impl Workload {
+    pub async fn load(cluster: &Cluster, name: &'static str, key: Document) -> Arc<Workload> {
+        let hashed = key.get_str("k").is_ok();
+        cluster.shard_collection(&format!("{DB}.{name}"), key).await;
+        let pad = "x".repeat(PAD_BYTES);
+        let counters =
+            (0..COUNTERS).map(|n| doc! { "_id": format!("counter-{n}"), "k": counter_key(n), "n": 0i64 });
+        let bulk = (0..BULK).map(|n| doc! { "_id": format!("bulk-{n}"), "k": n as i32 % KEYS, "bulk": true, "n": 0i64, "pad": &pad });
+        let wanderers = (0..WANDERERS).map(|n| doc! { "_id": format!("wanderer-{n}"), "k": n as i32 });
+        let collection = cluster.client().await.database(DB).collection(name);
+        collection.insert_many(counters.chain(bulk).chain(wanderers)).write_concern(durable()).await.unwrap();
+        let (shards, replicated) = (cluster.shards.len(), cluster.shards[0].set.is_some());
+        if replicated {
+            // So that no secondary is older than the load.
+            let everywhere = WriteConcern::nodes(cluster.shards[0].servers.len() as u32);
+            collection
+                .update_many(doc! {}, doc! { "$set": { "loaded": true } })
+                .write_concern(everywhere)
+                .await
+                .unwrap();
+        }
+        let (history, moves, stop) = Default::default();
+        Arc::new(Workload { name, history, moves, stop, hashed, shards, replicated })
+    }
+
+    pub async fn start(self: &Arc<Self>, cluster: &Cluster, tasks: &mut JoinSet<()>, rng: &mut StdRng) {
+        use Job::*;
+        let client = cluster.client().await;
+        let options = CollectionOptions::builder().write_concern(durable()).build();
+        let pauses = [
+            (Increment, 30),
+            (Increment, 30),
+            (Read, 20),
+            (UpdateMany, 600),
+            (Churn, 40),
+            (Scan, 200),
+            (Wander, 500),
+            (Move, 150),
+        ];
+        for (job, pause) in pauses {
+            let mut worker = Worker {
+                workload: Arc::clone(self),
+                collection: client.database(DB).collection_with_options(self.name, options.clone()),
+                client: client.clone(),
+                rng: StdRng::from_rng(rng),
+                inserted: Vec::new(),
+            };
+            tasks.spawn(async move {
+                while !worker.workload.stop.load(SeqCst) {
+                    worker.work(job).await;
+                    tokio::time::sleep(Duration::from_millis(worker.rng.random_range(0..pause * 2))).await;
+                }
+            });
+        }
+    }
+}
+
+impl Worker {
+    async fn work(&mut self, job: Job) -> Option<()> {
+        match job {
+            Job::Increment => self.increment().await,
+            Job::Read => self.read().await,
+            Job::UpdateMany => self.update_many().await,
+            Job::Churn if self.inserted.len() > 20 => self.delete().await,
+            Job::Churn => self.insert().await,
+            Job::Scan => self.scan().await,
+            Job::Wander => self.wander().await,
+            Job::Move => self.move_range().await,
+        }
+    }
+
+    /// A counter, and a filter for it that has its shard key most of the time.
+    fn pick_counter(&mut self) -> (usize, Document) {
+        let index = self.rng.random_range(0..COUNTERS);
+        let mut filter = doc! { "_id": format!("counter-{index}") };
+        if self.rng.random_bool(0.8) {
+            filter.insert("k", counter_key(index));
+        }
+        (index, filter)
+    }
+
+    async fn increment(&mut self) -> Option<()> {
+        let (index, filter) = self.pick_counter();
+        let history = &self.workload.history;
+        let (start, number) = (history.start(), history.begin_increment(index));
+        let update = doc! { "$inc": { "n": 1i64 }, "$push": { "log": number } };
+        let value = match self.rng.random_range(0..if self.workload.replicated { 5 } else { 4 }) {
+            0 | 1 => {
+                let result =
+                    history.outcome("updateOne", self.collection.update_one(filter, update).await)?;
+                history.require(result.modified_count == 1, || format!("updateOne missed counter-{index}"));
+                None
+            }
+            2 | 3 => {
+                let modify = self.collection.find_one_and_update(filter, update).projection(doc! { "n": 1 });
+                let found =
+                    history.outcome("findAndModify", modify.return_document(ReturnDocument::After).await)?;
+                history.require(found.is_some(), || format!("findAndModify missed counter-{index}"));
+                Some(found?.get_i64("n").unwrap())
+            }
+            _ => {
+                let filter = doc! { "_id": format!("counter-{index}"), "k": counter_key(index) };
+                let found = history.outcome("transaction", self.in_transaction(filter, update).await)?;
+                history.require(found.is_some(), || format!("a transaction missed counter-{index}"));
+                Some(found?.get_i64("n").unwrap())
+            }
+        };
+        history.incremented(&start, index, number, value);
+        Some(())
+    }
+
+    async fn in_transaction(
+        &self,
+        filter: Document,
+        update: Document,
+    ) -> mongodb::error::Result<Option<Document>> {
+        let mut session = self.client.start_session().await?;
+        let collection = self.client.database(DB).collection::<Document>(self.workload.name);
+        let body = async move |session: &mut ClientSession| {
+            collection.update_one(filter.clone(), update.clone()).session(&mut *session).await?;
+            collection.find_one(filter.clone()).projection(doc! { "n": 1 }).session(session).await
+        };
+        session.start_transaction().write_concern(durable()).and_run2(body).await
+    }
+
+    async fn read(&mut self) -> Option<()> {
+        let (index, filter) = self.pick_counter();
+        let history = &self.workload.history;
+        let start = history.start();
+        let found =
+            history.outcome("find", self.collection.find_one(filter).projection(doc! { "n": 1 }).await)?;
+        history.require(found.is_some(), || format!("a read missed counter-{index}"));
+        history.read(&start, index, found?.get_i64("n").unwrap());
+        Some(())
+    }
+
+    async fn update_many(&mut self) -> Option<()> {
+        let history = &self.workload.history;
+        let log = doc! { "rounds": { "$each": [history.begin_round()], "$slice": -8 } };
+        let update =
+            self.collection.update_many(doc! { "bulk": true }, doc! { "$inc": { "n": 1i64 }, "$push": log });
+        let result = history.outcome("updateMany", update.await)?;
+        let counts = [result.matched_count, result.modified_count];
+        history.require(counts == [BULK as u64; 2], || format!("updateMany matched and modified {counts:?}"));
+        history.round_acknowledged();
+        Some(())
+    }
+
+    async fn insert(&mut self) -> Option<()> {
+        let history = &self.workload.history;
+        let mut new = Vec::new();
+        for _ in 0..self.rng.random_range(1..4) {
+            new.push((format!("churn-{:x}", self.rng.random::<u64>()), self.rng.random_range(0..KEYS)));
+        }
+        let documents = new.iter().map(|(id, key)| doc! { "_id": id, "k": key });
+        history.outcome("insert", self.collection.insert_many(documents).await)?;
+        new.iter().for_each(|(id, _)| history.set_life(id, Life::Present));
+        self.inserted.extend(new);
+        Some(())
+    }
+
+    async fn delete(&mut self) -> Option<()> {
+        let history = &self.workload.history;
+        let (id, key) = self.inserted.swap_remove(self.rng.random_range(0..self.inserted.len()));
+        history.set_life(&id, Life::Unknown);
+        let filter = if self.rng.random() {
+            doc! { "_id": &id, "k": key }
+        } else {
+            doc! { "_id": &id }
+        };
+        let result = history.outcome("delete", self.collection.delete_one(filter).await)?;
+        history.require(result.deleted_count == 1, || format!("deleteOne missed {id}"));
+        history.set_life(&id, Life::Gone);
+        Some(())
+    }
+
+    async fn scan(&mut self) -> Option<()> {
+        let history = &self.workload.history;
+        let current = !self.workload.replicated || self.rng.random_bool(0.7);
+        let preference = if current {
+            ReadPreference::Primary
+        } else {
+            ReadPreference::SecondaryPreferred { options: None }
+        };
+        let start = history.start();
+        let find = self.collection.find(doc! {}).projection(doc! { "pad": 0, "log": 0 }).batch_size(50);
+        let scan =
+            async { find.selection_criteria(SelectionCriteria::from(preference)).await?.try_collect().await };
+        let documents: Vec<Document> =
+            history.outcome(if current { "scan" } else { "secondary scan" }, scan.await)?;
+        history.scanned(&start, &documents, current);
+        Some(())
+    }
+
+    async fn wander(&mut self) -> Option<()> {
+        let history = &self.workload.history;
+        let id = format!("wanderer-{}", self.rng.random_range(0..WANDERERS));
+        let found = history.outcome("find", self.collection.find_one(doc! { "_id": &id }).await)?;
+        history.require(found.is_some(), || format!("a read missed {id}"));
+        let (filter, key) = (doc! { "_id": &id, "k": found?.get("k") }, self.rng.random_range(0..KEYS));
+        history
+            .outcome("key change", self.collection.update_one(filter, doc! { "$set": { "k": key } }).await)
+            .map(drop)
+    }
+
+    async fn move_range(&mut self) -> Option<()> {
+        let admin = self.client.database("admin");
+        let namespace = format!("{DB}.{}", self.workload.name);
+        let key = self.rng.random_range(0..KEYS);
+        if self.rng.random_bool(0.1) {
+            // A few bounds only, so that chunks stay large. It fails where one is there already.
+            let step = self.rng.random_range(-2..=2);
+            let middle = if self.workload.hashed {
+                Bson::from(step * (i64::MAX / 3))
+            } else {
+                Bson::from(50 + step * 20)
+            };
+            return admin
+                .run_command(doc! { "split": namespace, "middle": { "k": middle } })
+                .await
+                .ok()
+                .map(drop);
+        }
+        let to = format!("s{}", self.rng.random_range(0..self.workload.shards));
+        let moved = admin.run_command(doc! { "moveChunk": namespace, "find": { "k": key }, "to": to }).await;
+        self.workload.history.outcome("moveChunk", moved)?;
+        self.workload.moves.fetch_add(1, SeqCst);
+        Some(())
+    }
+}

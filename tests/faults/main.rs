@@ -1,0 +1,128 @@
+//! Clients work through two proxies while ranges move and processes fail, and every answer is checked.
+//!
+//! `SHARDGATE_FAULT_SECONDS` sets how long each test runs, and `SHARDGATE_TEST_SEED` repeats its faults.
+
+mod clients;
+mod config_store;
+mod history;
+mod nemesis;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use bson::{Document, doc};
+use futures::TryStreamExt;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use shardgate_testkit::{Cluster, ClusterBuilder, cluster, eventually, eventually_ok, seed, size_from_env};
+use tokio::task::JoinSet;
+
+use crate::clients::{KEYS, Workload};
+
+const DB: &str = "faults";
+const COPIES_GONE_WITHIN: Duration = Duration::from_secs(30);
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_request_fails_while_ranges_move_constantly() {
+    run(builder().separate(1, 2, 1), false).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn standalones_lose_nothing() {
+    run(builder().separate(3, 2, 2).relayed(), true).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn replica_sets_lose_nothing() {
+    let members = size_from_env("SHARDGATE_FAULT_MEMBERS", 1) as usize;
+    run(builder().replica_sets(members).separate(3, 2, 2).relayed().auth().tls(), true).await;
+}
+
+/// `SHARDGATE_FAULT_BINARY` names a build that a long run keeps to while the tree changes.
+fn builder() -> ClusterBuilder {
+    std::env::var("SHARDGATE_FAULT_BINARY").map_or_else(|_| cluster!(), ClusterBuilder::new)
+}
+
+/// A short run shares its machine with other tests, so only a long one is held to time limits.
+fn is_timed() -> bool {
+    std::env::var("SHARDGATE_FAULT_SECONDS").is_ok()
+}
+
+async fn run(builder: ClusterBuilder, faults: bool) {
+    let mut rng = StdRng::seed_from_u64(seed());
+    let cluster = builder.start().await;
+    let workloads = [
+        Workload::load(&cluster, "ranged", doc! { "k": 1 }).await,
+        Workload::load(&cluster, "hashed", doc! { "k": "hashed" }).await,
+    ];
+    let mut clients = JoinSet::new();
+    for workload in &workloads {
+        workload.start(&cluster, &mut clients, &mut rng).await;
+    }
+
+    let until = Instant::now() + Duration::from_secs(size_from_env("SHARDGATE_FAULT_SECONDS", 6));
+    let is_sound = || workloads.iter().all(|workload| workload.history.violations().is_empty());
+    while Instant::now() < until && is_sound() {
+        if faults {
+            nemesis::strike(&cluster, &mut rng, &workloads.each_ref().map(|it| &it.history)).await;
+        }
+        tokio::time::sleep(Duration::from_millis(rng.random_range(300..2500))).await;
+    }
+    let healed = Instant::now();
+    for workload in &workloads {
+        let moves = workload.moves.load(SeqCst);
+        eventually("ranges move after the last fault", || async { workload.moves.load(SeqCst) > moves })
+            .await;
+        workload.stop.store(true, SeqCst);
+    }
+    clients.join_all().await;
+    for workload in &workloads {
+        println!("{}: {} moves, {}", workload.name, workload.moves.load(SeqCst), workload.history.summary());
+        assert_eq!(workload.history.violations(), [""; 0]);
+        assert!(faults || workload.history.errors().is_empty(), "{:#?}", workload.history.errors());
+        check_end_state(&cluster, workload).await;
+    }
+    println!("no copy was left {:?} after the last fault", healed.elapsed());
+    assert!(!is_timed() || healed.elapsed() < COPIES_GONE_WITHIN);
+}
+
+/// The shards hold exactly what the proxy shows, each document where its key leads.
+async fn check_end_state(cluster: &Cluster, workload: &Arc<Workload>) {
+    let read = async |client: mongodb::Client| -> mongodb::error::Result<Vec<Document>> {
+        client
+            .database(DB)
+            .collection(workload.name)
+            .find(doc! {})
+            .projection(doc! { "pad": 0 })
+            .await?
+            .try_collect()
+            .await
+    };
+    let ids = |documents: &[Document]| {
+        let mut ids =
+            Vec::from_iter(documents.iter().map(|document| document.get_str("_id").unwrap().to_owned()));
+        ids.sort();
+        ids
+    };
+    let documents = eventually_ok("no stray copy is left", || async {
+        let (shown, mut stored) = (read(cluster.client().await).await?, Vec::new());
+        for shard in &cluster.shards {
+            stored.extend(read(shard.client().await).await?);
+        }
+        let counts = format!("{} shown and {} stored", shown.len(), stored.len());
+        if ids(&shown) == ids(&stored) { Ok(shown) } else { Err(Box::<dyn std::error::Error>::from(counts)) }
+    })
+    .await;
+    workload.history.check_end(&documents);
+    assert_eq!(workload.history.violations(), [""; 0]);
+
+    let collection = cluster.client().await.database(DB).collection::<Document>(workload.name);
+    let mut targeted = 0;
+    for key in 0..KEYS {
+        targeted +=
+            eventually_ok("a count by key", || collection.count_documents(doc! { "k": key }).into_future())
+                .await;
+    }
+    assert_eq!(targeted as usize, documents.len(), "some document is not on the shard that owns its key");
+}
