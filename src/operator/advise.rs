@@ -188,9 +188,23 @@ impl Advice {
             let collection = format!("db.getSiblingDB({}).getCollection({})", json(db), json(collection));
             writeln!(f, "  {collection}.createIndex({}{options})", json(key))?;
         }
-        let verb = if self.sharded_by.is_some() { "reshardCollection" } else { "shardCollection" };
         let (namespace, key) = (json(&self.ns), json(&best.key));
-        writeln!(f, "  sh.{verb}({namespace}, {key})")?;
+        let is_extended =
+            |old: &Document| old.len() < best.key.len() && old.iter().zip(&best.key).all(|(a, b)| a == b);
+        match &self.sharded_by {
+            Some(old) if is_extended(old) => {
+                return writeln!(
+                    f,
+                    "  db.adminCommand({{refineCollectionShardKey: {namespace}, key: {key}}})"
+                );
+            }
+            Some(_) => writeln!(
+                f,
+                "  db.adminCommand({{unshardCollection: {namespace}}})  // one shard must have room for all of it"
+            )?,
+            None => {}
+        }
+        writeln!(f, "  sh.shardCollection({namespace}, {key})")?;
         if self.sharded_by.is_none() && any_of(&best.obstacles, &FORCEABLE) {
             writeln!(
                 f,

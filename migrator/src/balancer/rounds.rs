@@ -16,6 +16,7 @@ use super::holdings::{Zone, measure};
 use super::pick::pick;
 use super::policy::{Transfer, plan};
 use super::{may_move, start_move};
+use crate::check::direct;
 use crate::context::Context;
 use crate::status::Listed;
 
@@ -127,6 +128,7 @@ async fn begin(
     transfer: &Transfer,
     ended: &Arc<Notify>,
 ) -> Result<bool> {
+    direct::ensure_gone(cx, &transfer.from, false).await?;
     let Some(range) = pick(cx, collection, zone, transfer).await? else { return Ok(false) };
     let outcome = start_move(cx, collection, &range, &transfer.to, reason(&cx.catalog(), transfer)).await?;
     let (watcher, collection, from, ended) =

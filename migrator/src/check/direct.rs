@@ -53,7 +53,7 @@ pub(crate) async fn ensure_gone(cx: &Context, shard: &ShardName, force: bool) ->
     names.extend((found.len() > NAMED).then(|| format!("{} more", found.len() - NAMED)));
     let message = format!(
         "data can't leave shard {shard} while applications are connected to it directly: {}. Point them at a \
-         proxy, or repeat the command with force: true",
+         proxy; a move by hand also takes force: true",
         names.join(", ")
     );
     Err(Error::new(Code::ILLEGAL_OPERATION, message))

@@ -6,6 +6,7 @@ use shardgate_protocol::{Key, KeyPattern, KeyRange, Result, Value, doc};
 use tracing::warn;
 
 use super::mirror_collection;
+use crate::check::direct;
 use crate::context::Context;
 use crate::mover::MoveOptions;
 
@@ -21,6 +22,7 @@ pub(super) async fn spread(cx: &Context, collection: &Collection, owner: &ShardN
     for (range, to) in ranges.iter().filter(|(_, to)| to != owner) {
         moves.push(async move {
             let moving = async {
+                direct::ensure_gone(cx, owner, false).await?;
                 // This finds a shard that is down at once, where a move would keep trying.
                 mirror_collection(cx, namespace, owner, to).await?;
                 cx.move_range(namespace, range, to, MoveOptions { locked: true, ..MoveOptions::default() })

@@ -8,6 +8,7 @@ use shardgate_protocol::{Code, Error, Id, KeyRange, Result, doc};
 
 use super::{Job, Outcome};
 use crate::balancer::{Gauge, may_move};
+use crate::check::direct;
 use crate::mover::MoveOptions;
 
 /// `{split, id, min, max}`: cuts a chunk at its median.
@@ -71,7 +72,7 @@ async fn relocate(job: &Job, options: MoveOptions) -> Result<Outcome> {
 
 /// Checks that the parts of `range` which `to` lacks may leave their shards, and returns those shards.
 pub(super) async fn let_go(
-    _job: &Job,
+    job: &Job,
     collection: &Collection,
     range: &KeyRange,
     to: &ShardName,
@@ -84,6 +85,9 @@ pub(super) async fn let_go(
         let message =
             format!("migrations of {} are disallowed; see setAllowMigrations", collection.namespace);
         return Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, message));
+    }
+    for donor in &donors {
+        direct::ensure_gone(&job.cx, donor, job.command().flag("force")).await?;
     }
     Ok(donors)
 }

@@ -7,7 +7,7 @@ use super::store::{hand_over, latest, propose};
 use super::{check_users_db, document, subject, text};
 use crate::commands::ok;
 use crate::gate::Access;
-use crate::{Request, databases};
+use crate::{Request, advice, databases};
 
 /// Gives a database its primary. Sharding a collection doesn't need it.
 pub(super) async fn enable_sharding(request: &Request) -> Result<Document> {
@@ -41,6 +41,7 @@ pub(super) async fn enable_sharding(request: &Request) -> Result<Document> {
 pub(super) async fn shard(request: &Request) -> Result<Document> {
     let namespace = subject(request)?;
     KeyPattern::parse(document(request, "key")?)?;
+    advice::refuse_unless_forced(request, &namespace).await?;
     databases::place(&request.proxy, namespace.db(), Access::Write).await?;
     hand_over(request).await
 }

@@ -13,7 +13,7 @@ mod store;
 
 use shardgate_protocol::{Code, Doc, Error, Namespace, Result, is_system_db};
 
-pub(crate) use store::{ask_migrator, current, submit};
+pub(crate) use store::{ask_any_migrator, ask_migrator, current, submit};
 
 use crate::Request;
 use crate::commands::{Needs, Spec};

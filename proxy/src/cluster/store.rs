@@ -84,18 +84,18 @@ pub(crate) async fn submit(request: &Request, command: Document) -> Result<Docum
 
 /// Asks the active migrator. `ok: 0` is an error.
 pub(crate) async fn ask_migrator(proxy: &Proxy, command: Document) -> Result<Document> {
-    let asking = async {
-        loop {
-            let migrator =
-                until(proxy, |catalog| catalog.migrator.is_some()).await?.migrator.unwrap_or_default();
-            if let Some(Answer::Reply(reply)) =
-                proxy.membership.ask(migrator, Question::Command(command.clone())).await?
-            {
-                return Error::check(reply.doc()).map(|()| reply);
-            }
+    timeout(MIGRATOR_PATIENCE, ask_any_migrator(proxy, command)).await.unwrap_or_else(|_| Err(no_migrator()))
+}
+
+/// [`ask_migrator`] without a deadline. If the migrator leaves, its successor is asked.
+pub(crate) async fn ask_any_migrator(proxy: &Proxy, command: Document) -> Result<Document> {
+    loop {
+        let migrator = until(proxy, |catalog| catalog.migrator.is_some()).await?.migrator.unwrap_or_default();
+        let answer = proxy.membership.ask(migrator, Question::Command(command.clone())).await?;
+        if let Some(Answer::Reply(reply)) = answer {
+            return Error::check(reply.doc()).map(|()| reply);
         }
-    };
-    timeout(MIGRATOR_PATIENCE, asking).await.unwrap_or_else(|_| Err(no_migrator()))
+    }
 }
 
 /// The first catalog that meets `condition`, by which this proxy then plans.

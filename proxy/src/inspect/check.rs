@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use shardgate_protocol::{Code, Doc, Document, Error, Namespace, Result, Value, doc};
 
-use super::ask_migrator;
 use crate::commands::Needs;
-use crate::{Request, auth, cursor};
+use crate::{Request, auth, cluster, cursor};
 
 /// A reply stays well within a message with this many. A later check shows the rest.
 const MAX_FINDINGS: usize = 10_000;
@@ -72,25 +71,24 @@ fn findings(reply: &Document) -> impl Iterator<Item = Doc<'_>> {
     reply.get_array("findings").unwrap_or_default().docs().take(MAX_FINDINGS)
 }
 
-/// The question has no deadline of its own, so a store that is down is found out first.
+/// A check may wait long for a move, so it has no deadline for as long as a migrator is heard from.
 async fn ask(request: &Request, command: Document) -> Result<Document> {
-    request.proxy.membership.sync().await?;
-    let asking = ask_migrator(&request.proxy, command);
     tokio::select! {
-        reply = asking => reply,
-        () = migrator_falls_silent(request) => {
-            Err(Error::new(Code::TEMPORARILY_UNAVAILABLE, "the migrator does not answer; see `shardgate status`"))
-        }
+        reply = cluster::ask_any_migrator(&request.proxy, command) => reply,
+        () = migrator_falls_silent(request) => Err(Error::new(
+            Code::TEMPORARILY_UNAVAILABLE,
+            "a check needs the config store and an active migrator; `shardgate status` shows which is missing",
+        )),
     }
 }
 
 async fn migrator_falls_silent(request: &Request) {
     let membership = &request.proxy.membership;
-    // Just after an election, live members are missing for a moment.
+    // Just after an election, or while one migrator fences another, none is heard.
     let mut misses = 0;
-    while misses < 2 {
+    while misses < 3 {
         tokio::time::sleep(super::PATIENCE).await;
-        let connected = membership.connected().await.unwrap_or_default();
+        let connected = super::briefly(membership.connected()).await.unwrap_or_default();
         let is_heard = connected.iter().any(|(id, _)| Some(*id) == membership.catalog().migrator);
         misses = if is_heard { 0 } else { misses + 1 };
     }

@@ -44,16 +44,10 @@ pub(crate) fn size_pipeline() -> [Document; 2] {
     [doc! { "$collStats" => doc! { "storageStats" => doc! {} } }, doc! { "$project" => fields }]
 }
 
-async fn ask_migrator(proxy: &Proxy, command: Document) -> Result<Document> {
-    let none =
-        || Error::new(Code::TEMPORARILY_UNAVAILABLE, "no migrator is active; start `shardgate migrator`");
-    ask(proxy, proxy.membership.catalog().migrator.ok_or_else(none)?, command).await
-}
-
 async fn ask(proxy: &Proxy, member: Id, command: Document) -> Result<Document> {
     match proxy.membership.ask(member, Question::Command(command)).await? {
         Some(Answer::Reply(reply)) => Error::check(reply.doc()).map(|()| reply),
-        _ => Err(Error::new(Code::TEMPORARILY_UNAVAILABLE, "the member that was asked has left; try again")),
+        _ => Err(Error::new(Code::TEMPORARILY_UNAVAILABLE, "the proxy that was asked has left")),
     }
 }
 

@@ -10,7 +10,8 @@ use shardgate_config_store::NodeReport;
 use shardgate_config_store::catalog::{Catalog, Collection, Member, Role, Shard, ShardName, Version};
 use shardgate_protocol::{Doc, Document, Id, Namespace, Result, doc};
 
-use super::{ask_migrator, ask_other_proxies, briefly, size_pipeline};
+use super::{ask_other_proxies, briefly, size_pipeline};
+use crate::cluster::ask_migrator;
 use crate::commands::Needs;
 use crate::{Proxy, Request, auth, databases};
 
@@ -50,7 +51,7 @@ pub(super) async fn report(request: Arc<Request>) -> Result<Document> {
         (Err(_), _) => blockers.push(
             "the config store has no leader within this proxy's reach; traffic goes on, but moves and DDL wait".into(),
         ),
-        (_, Err(error)) => blockers.push(format!("moves and DDL wait for a migrator: {error}")),
+        (_, Err(_)) => blockers.push("no active migrator answers, so moves and DDL wait; start `shardgate migrator`".into()),
         (_, Ok(moves)) => {
             let listed = moves.get_array("blockers").unwrap_or_default().values();
             blockers.extend(listed.filter_map(|blocker| blocker.as_str().map(String::from)));
