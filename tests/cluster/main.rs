@@ -1,0 +1,12 @@
+//! Cluster commands, DDL, the `config` database and the balancer, on real servers.
+
+mod balancer;
+mod chunks;
+mod config;
+mod crashes;
+mod ddl;
+mod growth;
+mod kit;
+mod placement;
+mod sharding;
+mod shards;
