@@ -98,6 +98,9 @@ fn explain(error: Error) -> Error {
             "the server requires authentication, and Shardgate has no account there that may use the \
              `shardgate` database: name one in the shard's URI or in a credentials file",
         ),
+        Code::INVALID_NAMESPACE => {
+            Error::new(Code::INVALID_OPTIONS, "it is a Shardgate proxy, and a shard must be a plain mongod")
+        }
         _ => error,
     }
 }

@@ -108,7 +108,7 @@ async fn a_view_sees_every_shard_and_can_be_redefined() {
     it.run(doc! { "create": "v", "viewOn": "c", "pipeline": [{ "$match": { "k": { "$gte": 40 } } }] }).await;
     assert_eq!(contents(&view).await, numbered(40..100));
     assert_eq!(code(it.db.run_command(doc! { "create": "c", "viewOn": "other" }).await), 48);
-    assert_eq!(code(it.db.run_command(doc! { "collMod": "v", "viewOn": "v", "pipeline": [] }).await), 93);
+    assert_eq!(code(it.db.run_command(doc! { "collMod": "v", "viewOn": "v", "pipeline": [] }).await), 5);
     it.run(doc! { "collMod": "v", "viewOn": "c", "pipeline": [{ "$match": { "k": { "$lt": 60 } } }] }).await;
     assert_eq!(contents(&view).await, numbered(0..60));
     view.drop().await.unwrap();

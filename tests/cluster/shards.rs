@@ -59,7 +59,7 @@ async fn only_a_plain_server_that_is_nobodys_shard_can_be_added() {
     assert!(
         refusal(it.cluster, &taken.replace("127.0.0.1", "localhost")).await.contains("is already shard s0")
     );
-    assert!(refusal(it.cluster, &it.cluster.proxies[0].address).await.contains("mongos"));
+    assert!(refusal(it.cluster, &it.cluster.proxies[0].address).await.contains("plain mongod"));
     assert!(refusal(it.cluster, "not an address").await.contains("address"));
     assert_eq!(it.refusal(doc! { "addShard": &taken, "name": "a\nb" }).await, 2);
 

@@ -90,14 +90,10 @@ fn host_of(server: &Server) -> String {
 }
 
 async fn check_plain(server: &Server, host: &str) -> Result<()> {
-    let description = server.description();
-    if description.role == Role::Mongos {
+    if server.description().role == Role::Mongos {
         return Err(illegal(format!(
-            "{host} is a mongos or a Shardgate proxy; a shard must be a plain mongod"
+            "{host} is a mongos; a shard must be a plain mongod"
         )));
-    }
-    if description.max_wire_version < OLDEST_WIRE_VERSION {
-        return Err(Error::unsupported(format_args!("{host}, which is older than MongoDB 6.0")));
     }
     let options = server.run(doc! { "getCmdLineOpts" => 1, "$db" => "admin" }).await?;
     match options.get_path("parsed.sharding.clusterRole") {
