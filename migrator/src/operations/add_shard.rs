@@ -91,9 +91,7 @@ fn host_of(server: &Server) -> String {
 
 async fn check_plain(server: &Server, host: &str) -> Result<()> {
     if server.description().role == Role::Mongos {
-        return Err(illegal(format!(
-            "{host} is a mongos; a shard must be a plain mongod"
-        )));
+        return Err(illegal(format!("{host} is a mongos; a shard must be a plain mongod")));
     }
     let options = server.run(doc! { "getCmdLineOpts" => 1, "$db" => "admin" }).await?;
     match options.get_path("parsed.sharding.clusterRole") {
