@@ -6,7 +6,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardgate_protocol::wire::{self, Envelope};
-use shardgate_protocol::{Command, Compressor, Document, Interval, KeySet, MAX_DEPTH, Value, doc, hash, order};
+use shardgate_protocol::{
+    Command, Compressor, Document, Interval, KeySet, MAX_DEPTH, Value, doc, hash, order,
+};
 
 fn holding(value: Bson) -> Document {
     Document::from_bson(&bson::doc! { "v": value }).unwrap()
@@ -37,7 +39,8 @@ fn values() -> impl Strategy<Value = Bson> {
         any::<i64>().prop_map(|millis| bson::DateTime::from_millis(millis).into()),
     ];
     leaf.prop_recursive(3, 12, 3, |inner| {
-        let fields = vec(("[ab]{1,2}", inner.clone()), 0..3).prop_map(|all| Bson::Document(all.into_iter().collect()));
+        let fields =
+            vec(("[ab]{1,2}", inner.clone()), 0..3).prop_map(|all| Bson::Document(all.into_iter().collect()));
         prop_oneof![vec(inner, 0..3).prop_map(Bson::Array), fields]
     })
 }

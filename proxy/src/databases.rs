@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use shardgate_config_store::catalog::{Catalog, ShardName, TopologyChange};
 pub(crate) use shardgate_protocol::is_system_db as is_system;
-use shardgate_protocol::{Code, Document, Error, Result, doc};
+use shardgate_protocol::{Code, Document, Error, Namespace, Result, doc};
 use tokio::time::timeout;
 
 use crate::gate::Access;
@@ -71,6 +71,17 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
         }
     }
     proxy.gate.advance(proxy.membership.catalog());
+    Ok(())
+}
+
+/// Each server has an `admin` of its own, so nothing there would follow a move or outlive its shard.
+/// `mongorestore` passes users and roles through two collections there.
+pub(crate) fn check_writable(namespace: &Namespace) -> Result<()> {
+    if namespace.db() == "admin" && !matches!(namespace.collection(), "tempusers" | "temproles") {
+        return Err(Error::unsupported(format!(
+            "writing to {namespace}: keep data in another database than admin"
+        )));
+    }
     Ok(())
 }
 

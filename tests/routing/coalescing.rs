@@ -18,7 +18,12 @@ async fn race(pair: &mut Pair, finds: &[Document]) {
         let mut client = cluster().await.raw().await;
         for index in (first..).take(3 * finds.len()).map(|turn| turn % finds.len()) {
             let reply = client.run(&pair.db, finds[index].clone()).await;
-            assert_eq!(reply.get_i64("code").map_or_else(|| Ok(batch(&reply)), Err), expected[index], "{}", finds[index]);
+            assert_eq!(
+                reply.get_i64("code").map_or_else(|| Ok(batch(&reply)), Err),
+                expected[index],
+                "{}",
+                finds[index]
+            );
         }
     };
     join_all((0..CLIENTS).map(client)).await;
@@ -26,15 +31,22 @@ async fn race(pair: &mut Pair, finds: &[Document]) {
 
 fn finds(collection: &str, ids: &[&str], options: &[&str]) -> Vec<Document> {
     let each = options.iter().flat_map(|options| ids.iter().map(move |id| (id, options)));
-    each.map(|(id, options)| json(&format!("{{'find': '{collection}', 'filter': {{'_id': {id}}}{options}}}"))).collect()
+    each.map(|(id, options)| json(&format!("{{'find': '{collection}', 'filter': {{'_id': {id}}}{options}}}")))
+        .collect()
 }
 
 #[tokio::test]
 async fn each_client_gets_its_own_answer() {
-    let documents = ["1", "2.5", "70", "'a'", "'A'"].map(|id| json(&format!("{{'_id': {id}, 'x': 1, 'y': [{id}]}}")));
+    let documents =
+        ["1", "2.5", "70", "'a'", "'A'"].map(|id| json(&format!("{{'_id': {id}, 'x': 1, 'y': [{id}]}}")));
     let mut pair = Pair::keyed("_id", doc! {}, documents.into()).await;
     let ids = ["1", "1.0", "2.5", "3", "70", "{'$eq': 70}", "'a'", "'A'", "'b'"];
-    let options = ["", ", 'limit': 1, 'singleBatch': true", ", 'projection': {'y': 0}", ", 'projection': {'x': 1, 'y': 0}"];
+    let options = [
+        "",
+        ", 'limit': 1, 'singleBatch': true",
+        ", 'projection': {'y': 0}",
+        ", 'projection': {'x': 1, 'y': 0}",
+    ];
     let proxy = &cluster().await.proxies[0];
     let before = proxy.metric("shardgate_coalesced_requests_total", &[]).await;
     race(&mut pair, &finds("c", &ids, &options)).await;
@@ -48,8 +60,10 @@ async fn collations_and_repeated_ids_are_not_mistaken_for_point_reads() {
     pair.on_both(json("{'insert': 'folded', 'documents': [{'_id': 'A'}, {'_id': 'b'}]}")).await;
     pair.on_both(json("{'create': 'series', 'timeseries': {'timeField': 't'}}")).await;
     let at = "'t': {'$date': '2020-01-01T00:00:00Z'}";
-    pair.on_both(json(&format!("{{'insert': 'series', 'documents': [{{'_id': 1, {at}}}, {{'_id': 1, {at}}}, {{'_id': 2, {at}}}]}}")))
-        .await;
+    pair.on_both(json(&format!(
+        "{{'insert': 'series', 'documents': [{{'_id': 1, {at}}}, {{'_id': 1, {at}}}, {{'_id': 2, {at}}}]}}"
+    )))
+    .await;
     let mut all = finds("folded", &["'a'", "'A'", "'B'"], &[""]);
     all.extend(finds("series", &["1", "2", "3"], &[""]));
     race(&mut pair, &all).await;

@@ -26,7 +26,9 @@ async fn listings_show_each_name_once_and_nothing_of_ours() {
     let mut pair = Pair::new(numbered(100)).await;
     let named = doc! { "name" => doc! { "$in" => [&pair.db, "shardgate", "local"] } };
     let listed = pair.proxy.ok("admin", doc! { "listDatabases" => 1, "filter" => named }).await;
-    let [database] = listed.get_array("databases").unwrap().docs().collect::<Vec<_>>()[..] else { panic!("{listed}") };
+    let [database] = listed.get_array("databases").unwrap().docs().collect::<Vec<_>>()[..] else {
+        panic!("{listed}")
+    };
     assert_eq!(database.get_str("name"), Some(&pair.db[..]));
     assert_eq!(database.get_doc("shards").unwrap().iter().count(), 2);
 
@@ -54,7 +56,10 @@ async fn our_own_database_cannot_be_named() {
 async fn a_read_of_a_database_that_does_not_exist_creates_nothing() {
     let mut client = cluster().await.raw().await;
     assert_eq!(batch(&client.ok("nowhere", doc! { "find" => "c" }).await), []);
-    assert_eq!(batch(&client.ok("config", json("{'find': 'databases', 'filter': {'_id': 'nowhere'}}")).await), []);
+    assert_eq!(
+        batch(&client.ok("config", json("{'find': 'databases', 'filter': {'_id': 'nowhere'}}")).await),
+        []
+    );
 }
 
 #[tokio::test]

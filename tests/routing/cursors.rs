@@ -8,7 +8,8 @@ use crate::fixture::{Pair, batch, cluster, code, cursor_id, drain, json, numbere
 
 /// How many operations and idle cursors the shards have on a namespace.
 async fn activity(namespace: &str) -> usize {
-    let pipeline = [json("{'$currentOp': {'idleCursors': true}}"), doc! { "$match" => doc! { "ns" => namespace } }];
+    let pipeline =
+        [json("{'$currentOp': {'idleCursors': true}}"), doc! { "$match" => doc! { "ns" => namespace } }];
     let mut count = 0;
     for shard in &cluster().await.shards {
         let command = doc! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => doc! {} };
@@ -18,7 +19,10 @@ async fn activity(namespace: &str) -> usize {
 }
 
 async fn until_activity(namespace: &str, expected: usize) {
-    eventually(&format!("the shards have {expected} operations"), async || activity(namespace).await == expected).await;
+    eventually(&format!("the shards have {expected} operations"), async || {
+        activity(namespace).await == expected
+    })
+    .await;
 }
 
 /// Minutes of work for each shard, on a collection of 200 documents.
@@ -38,7 +42,11 @@ async fn killing_a_cursor_or_its_session_frees_it_on_every_shard() {
         assert_eq!(activity(&pair.namespace()).await, 2);
         let more = doc! { "getMore" => id, "collection" => "c" };
         assert_eq!(code(&pair.proxy.run(&pair.db, more.clone()).await), 50737);
-        let kill = if by_session { doc! { "killSessions" => [&lsid] } } else { doc! { "killCursors" => "c", "cursors" => [id] } };
+        let kill = if by_session {
+            doc! { "killSessions" => [&lsid] }
+        } else {
+            doc! { "killCursors" => "c", "cursors" => [id] }
+        };
         pair.proxy.ok(&pair.db, kill).await;
         assert_eq!(code(&pair.proxy.run(&pair.db, more.with("lsid", &lsid)).await), 43);
         until_activity(&pair.namespace(), 0).await;
@@ -80,7 +88,8 @@ async fn a_cursor_left_open_outlives_a_move_and_sees_each_document_once() {
 #[tokio::test]
 async fn large_documents_are_merged_into_batches_that_fit() {
     let mut pair = Pair::new(Vec::new()).await;
-    let documents: Vec<_> = numbered(4).iter().map(|document| document.with("pad", "x".repeat(7 << 20))).collect();
+    let documents: Vec<_> =
+        numbered(4).iter().map(|document| document.with("pad", "x".repeat(7 << 20))).collect();
     for document in &documents {
         pair.proxy.ok(&pair.db, doc! { "insert" => "c", "documents" => [document] }).await;
     }
@@ -107,7 +116,8 @@ async fn a_shard_that_is_down_fails_the_query_by_name_unless_a_part_will_do() {
     let mut client = cluster.raw().await;
     cluster.shard_collection("app.c", bson::doc! { "_id": "hashed" }).await;
     client.ok("app", doc! { "insert" => "c", "documents" => numbered(50) }).await;
-    let on_first = cluster.shards[0].servers[0].raw().await.ok("app", doc! { "count" => "c" }).await.get_i64("n");
+    let on_first =
+        cluster.shards[0].servers[0].raw().await.ok("app", doc! { "count" => "c" }).await.get_i64("n");
     cluster.shards[1].servers[0].kill();
 
     for command in ["{'find': 'c'}", "{'count': 'c'}", "{'distinct': 'c', 'key': 'k'}"] {

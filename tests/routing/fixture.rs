@@ -24,14 +24,19 @@ pub fn batch(reply: &Document) -> Vec<Document> {
 }
 
 pub fn cursor_id(reply: &Document) -> i64 {
-    reply.get_path("cursor.id").and_then(|id| id.as_i64()).unwrap_or_else(|| panic!("expected a cursor: {reply}"))
+    reply
+        .get_path("cursor.id")
+        .and_then(|id| id.as_i64())
+        .unwrap_or_else(|| panic!("expected a cursor: {reply}"))
 }
 
 /// Every document of the cursor in `reply`, a reply on collection `c`.
 pub async fn drain(client: &mut RawClient, db: &str, mut reply: Document) -> Vec<Document> {
     let mut all = batch(&reply);
     while cursor_id(&reply) != 0 {
-        reply = client.ok(db, doc! { "getMore" => cursor_id(&reply), "collection" => "c", "batchSize" => 37 }).await;
+        reply = client
+            .ok(db, doc! { "getMore" => cursor_id(&reply), "collection" => "c", "batchSize" => 37 })
+            .await;
         all.extend(batch(&reply));
     }
     all
@@ -52,7 +57,11 @@ impl Pair {
     /// With another key field, and options for `create`.
     pub async fn keyed(field: &str, options: Document, documents: Vec<Document>) -> Pair {
         let cluster = cluster().await;
-        let mut pair = Pair { db: unique_name("db"), proxy: cluster.raw().await, oracle: oracle().await.servers[0].raw().await };
+        let mut pair = Pair {
+            db: unique_name("db"),
+            proxy: cluster.raw().await,
+            oracle: oracle().await.servers[0].raw().await,
+        };
         let namespace = pair.namespace();
         cluster.admin(bson::doc! { "enableSharding": &pair.db, "primaryShard": "s0" }).await;
         pair.on_both(doc! { "create" => "c" }.without(&[]).extend(options.iter()).finish()).await;

@@ -12,9 +12,11 @@ fn value(rng: &mut StdRng, depth: u32) -> Bson {
     let small = rng.random_range(-4..4);
     let near_edge = (1i64 << rng.random_range(50..63)) + i64::from(small);
     let decimal = |text: String| Bson::from(text.parse::<Decimal128>().unwrap());
-    let text: String = (0..rng.random_range(0..3)).map(|_| ['a', 'B', '\0', 'é'][rng.random_range(0..4)]).collect();
+    let text: String =
+        (0..rng.random_range(0..3)).map(|_| ['a', 'B', '\0', 'é'][rng.random_range(0..4)]).collect();
     match rng.random_range(0..if depth == 0 { 16 } else { 20 }) {
-        0 => [Bson::MinKey, Bson::MaxKey, Bson::Null, true.into(), false.into()][rng.random_range(0..5)].clone(),
+        0 => [Bson::MinKey, Bson::MaxKey, Bson::Null, true.into(), false.into()][rng.random_range(0..5)]
+            .clone(),
         1 => small.into(),
         2 => near_edge.into(),
         3 => (near_edge as f64).into(),
@@ -31,18 +33,27 @@ fn value(rng: &mut StdRng, depth: u32) -> Bson {
         14 => bson::oid::ObjectId::from_bytes(rng.random()).into(),
         15 => Bson::JavaScriptCode(text),
         16 | 17 => (0..rng.random_range(0..3)).map(|_| value(rng, depth - 1)).collect::<Vec<_>>().into(),
-        _ => Bson::Document(["a", "b"].into_iter().skip(rng.random_range(0..3)).map(|name| (name.into(), value(rng, depth - 1))).collect()),
+        _ => Bson::Document(
+            ["a", "b"]
+                .into_iter()
+                .skip(rng.random_range(0..3))
+                .map(|name| (name.into(), value(rng, depth - 1)))
+                .collect(),
+        ),
     }
 }
 
 #[tokio::test]
 async fn values_compare_and_hash_as_on_mongod() {
     let mut rng = StdRng::seed_from_u64(seed());
-    let mut pair = || Document::from_bson(&bson::doc! { "a": value(&mut rng, 2), "b": value(&mut rng, 2) }).unwrap();
+    let mut pair =
+        || Document::from_bson(&bson::doc! { "a": value(&mut rng, 2), "b": value(&mut rng, 2) }).unwrap();
     let pairs: Vec<_> = (0..20_000).map(|_| pair()).collect();
-    let judged = doc! { "order" => doc! { "$cmp" => ["$a", "$b"] }, "hash" => doc! { "$toHashedIndexKey" => "$a" } };
+    let judged =
+        doc! { "order" => doc! { "$cmp" => ["$a", "$b"] }, "hash" => doc! { "$toHashedIndexKey" => "$a" } };
     let pipeline = [doc! { "$documents" => doc! { "$literal" => pairs } }, doc! { "$project" => judged }];
-    let command = doc! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => doc! { "batchSize" => pairs.len() } };
+    let command =
+        doc! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => doc! { "batchSize" => pairs.len() } };
     let verdicts = batch(&oracle().await.servers[0].raw().await.ok("test", command).await);
     assert_eq!(verdicts.len(), pairs.len());
     for (pair, verdict) in pairs.iter().zip(verdicts) {

@@ -7,7 +7,8 @@ use crate::fixture::{Pair, json, numbered};
 fn varied() -> Vec<Document> {
     let sortable = ["1", "2.5", "'a'", "'B'", "'b'", "null", "[]", "[3, 'z']", "{'x': 1}", "true", "[[1]]"];
     let document = |n: usize| {
-        let (value, key, (x, y)) = (sortable[n % sortable.len()], n * 37 % 100, (n as f64 / 7.0, n as f64 / 11.0));
+        let (value, key, (x, y)) =
+            (sortable[n % sortable.len()], n * 37 % 100, (n as f64 / 7.0, n as f64 / 11.0));
         let words = "tree ".repeat(n % 5 + 1);
         json(&format!(
             "{{'_id': {n}, 'k': {key}, 'v': {value}, 'items': [{{'n': {}}}, {{'n': 3}}], 'at': [{x}, {y}], 'text': '{words}'}}",
@@ -45,10 +46,17 @@ async fn reads_equal_those_of_one_server() {
     ] {
         pair.same(&format!("{{'find': 'c', {options}}}")).await;
     }
-    for options in ["'query': {}", "'query': {'k': {'$gt': 20}}, 'skip': 200", "'skip': 10, 'limit': -200", "'query': {'k': 7}"] {
+    for options in [
+        "'query': {}",
+        "'query': {'k': {'$gt': 20}}, 'skip': 200",
+        "'skip': 10, 'limit': -200",
+        "'query': {'k': 7}",
+    ] {
         pair.same(&format!("{{'count': 'c', {options}}}")).await;
     }
-    for options in ["'key': 'v'", "'key': 'items.n', 'query': {'k': {'$ne': 3}}", "'key': 'absent'", "'key': 'k'"] {
+    for options in
+        ["'key': 'v'", "'key': 'items.n', 'query': {'k': {'$ne': 3}}", "'key': 'absent'", "'key': 'k'"]
+    {
         pair.same(&format!("{{'distinct': 'c', {options}}}")).await;
     }
 }
@@ -56,12 +64,16 @@ async fn reads_equal_those_of_one_server() {
 #[tokio::test]
 async fn a_default_collation_reaches_every_shard_that_may_match() {
     let names = ["b", "A", "c", "D"];
-    let documents = (0..40).map(|n| doc! { "_id" => n, "k" => n * 37 % 100, "name" => names[n % 4] }).collect();
+    let documents =
+        (0..40).map(|n| doc! { "_id" => n, "k" => n * 37 % 100, "name" => names[n % 4] }).collect();
     let mut pair = Pair::keyed("k", json("{'collation': {'locale': 'en', 'strength': 2}}"), documents).await;
     pair.same("{'find': 'c', 'sort': {'name': 1, '_id': 1}}").await;
     pair.same("{'count': 'c', 'query': {'name': 'B'}}").await;
     pair.same("{'distinct': 'c', 'key': 'name'}").await;
-    pair.on_both(json("{'insert': 'c', 'documents': [{'_id': 'x', 'k': 1, 'tag': 'e'}, {'_id': 'y', 'k': 99, 'tag': 'E'}]}")).await;
+    pair.on_both(json(
+        "{'insert': 'c', 'documents': [{'_id': 'x', 'k': 1, 'tag': 'e'}, {'_id': 'y', 'k': 99, 'tag': 'E'}]}",
+    ))
+    .await;
     let tags = pair.proxy.ok(&pair.db, json("{'distinct': 'c', 'key': 'tag'}")).await;
     assert_eq!(tags.get_array("values").unwrap().values().count(), 1, "{tags}");
 }
@@ -78,7 +90,8 @@ async fn explain_names_the_shards_and_the_merge() {
     ] {
         let reply = pair.proxy.ok(&pair.db, doc! { "explain" => json(command) }).await;
         let plan = reply.get_path("queryPlanner.winningPlan").unwrap().as_doc().unwrap();
-        let named: Vec<_> = plan.get_array("shards").unwrap().docs().filter_map(|it| it.get_str("shardName")).collect();
+        let named: Vec<_> =
+            plan.get_array("shards").unwrap().docs().filter_map(|it| it.get_str("shardName")).collect();
         assert_eq!((plan.get_str("stage"), &named[..]), (Some(stage), shards), "{command}");
         assert_eq!(reply.get_path("executionStats.nReturned").unwrap().as_i64(), Some(returned), "{command}");
     }

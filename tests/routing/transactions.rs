@@ -85,7 +85,10 @@ async fn a_write_to_a_second_shard_aborts_everything_and_says_why() {
             transaction.ok(statement).await;
         }
         let refused = Error::check_write(transaction.run(last).await.doc()).unwrap_err();
-        assert!(refused.message.contains("two shards") && !refused.has_label("TransientTransactionError"), "{refused:?}");
+        assert!(
+            refused.message.contains("two shards") && !refused.has_label("TransientTransactionError"),
+            "{refused:?}"
+        );
         for proxy in [1, 0] {
             assert_eq!(code(&transaction.end("commitTransaction", proxy).await), 251);
         }
@@ -96,7 +99,9 @@ async fn a_write_to_a_second_shard_aborts_everything_and_says_why() {
 #[tokio::test]
 async fn an_abort_or_an_error_undoes_the_writes() {
     let mut pair = Pair::new(numbered(10)).await;
-    for ending in ["abort", "commit elsewhere", "{'count': 'c'}", "{'insert': 'c', 'documents': [{'_id': 2, 'k': 74}]}"] {
+    for ending in
+        ["abort", "commit elsewhere", "{'count': 'c'}", "{'insert': 'c', 'documents': [{'_id': 2, 'k': 74}]}"]
+    {
         let mut transaction = Transaction::on(&pair).await;
         transaction.ok(&mark("{'k': 0}")).await;
         match ending {
@@ -131,7 +136,10 @@ async fn transfers_keep_their_sum_while_their_range_moves() {
                 async move {
                     for (id, by) in [(2 * key, -1), (2 * key + 1, 1)] {
                         let change = bson::doc! { "$inc": { "balance": by } };
-                        accounts.update_one(bson::doc! { "k": key, "_id": id }, change).session(&mut *session).await?;
+                        accounts
+                            .update_one(bson::doc! { "k": key, "_id": id }, change)
+                            .session(&mut *session)
+                            .await?;
                     }
                     Ok(())
                 }

@@ -29,7 +29,10 @@ async fn op_query_serves_the_handshake_and_nothing_else() {
         Document::from_bytes(reply.slice(36..)).unwrap()
     };
     let hello = ask(json("{'ismaster': 1, 'helloOk': true, 'compression': ['lz4', 'zstd']}")).await;
-    assert_eq!((hello.get_str("msg"), hello.flag("ismaster"), hello.flag("helloOk")), (Some("isdbgrid"), true, true));
+    assert_eq!(
+        (hello.get_str("msg"), hello.flag("ismaster"), hello.flag("helloOk")),
+        (Some("isdbgrid"), true, true)
+    );
     assert_eq!(hello.get("compression"), doc! { "c" => ["zstd"] }.get("c"));
     assert_eq!(code(&ask(doc! { "ping" => 1 }).await), 352);
 }
@@ -38,7 +41,10 @@ async fn op_query_serves_the_handshake_and_nothing_else() {
 async fn a_reply_has_its_requests_checksum_and_compression() {
     let mut client = cluster().await.raw().await;
     for compressor in [None, Some(Compressor::Snappy), Some(Compressor::Zlib), Some(Compressor::Zstd)] {
-        let id = client.send(Envelope { checksum: true, compressor, ..Envelope::default() }, &ping()).await.unwrap();
+        let id = client
+            .send(Envelope { checksum: true, compressor, ..Envelope::default() }, &ping())
+            .await
+            .unwrap();
         let (envelope, reply) = client.receive().await.unwrap();
         assert_eq!((envelope.response_to, envelope.checksum, envelope.compressor), (id, true, compressor));
         assert!(reply.body.flag("ok"));
@@ -59,7 +65,8 @@ async fn an_exhaust_cursor_streams_to_its_end() {
     let Pair { db, mut proxy, .. } = Pair::new(numbered(100)).await;
     let first = proxy.ok(&db, json("{'find': 'c', 'sort': {'_id': 1}, 'batchSize': 10}")).await;
     let more = doc! { "getMore" => cursor_id(&first), "collection" => "c", "batchSize" => 25, "$db" => db };
-    let mut expected = proxy.send(Envelope { exhaust_allowed: true, ..Envelope::default() }, &more.into()).await.unwrap();
+    let mut expected =
+        proxy.send(Envelope { exhaust_allowed: true, ..Envelope::default() }, &more.into()).await.unwrap();
     let mut all = batch(&first);
     loop {
         let (envelope, reply) = proxy.receive().await.unwrap();

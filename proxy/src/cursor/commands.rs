@@ -1,7 +1,9 @@
 //! `getMore` and `killCursors`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use shardgate_backend::ReadPreference;
 use shardgate_protocol::{Builder, Code, Document, Error, Kind, Namespace, Result, doc};
 use tokio::time::{Instant, timeout};
 
@@ -15,6 +17,8 @@ pub(crate) const COMMANDS: &[Spec] = &[
     Spec::new("getMore", Needs::Login, |request| Box::pin(get_more(request))).reads().in_transactions(),
     Spec::new("killCursors", Needs::Login, |request| Box::pin(kill_cursors(request))).in_transactions(),
 ];
+
+const REFRESH_EVERY: Duration = Duration::from_secs(5 * 60);
 
 async fn get_more(request: Arc<Request>) -> Result<Document> {
     let id = Some(request.argument()).filter(|id| id.kind() == Kind::Int64).and_then(|id| id.as_i64());
@@ -66,6 +70,10 @@ async fn next_batch(
         }
     };
     let started = Instant::now();
+    if started - state.refreshed > REFRESH_EVERY {
+        state.refreshed = started;
+        refresh_session(&cursor.request);
+    }
     let result = match state.budget {
         Some(budget) => timeout(budget, read).await.unwrap_or_else(|_| Err(out_of_time())),
         None => read.await,
@@ -73,6 +81,16 @@ async fn next_batch(
     state.used = Instant::now();
     state.budget = state.budget.map(|budget| budget.saturating_sub(state.used - started));
     result
+}
+
+/// A sorted merge may leave one shard alone for longer than a session lasts, which would end its cursor there.
+fn refresh_session(opener: &Arc<Request>) {
+    let Some(session) = &opener.session else { return };
+    let (proxy, command) = (&opener.proxy, doc! { "refreshSessions" => [&session.lsid], "$db" => "admin" });
+    for shard in opener.reached().iter().filter_map(|name| proxy.shard(&proxy.gate.catalog(), name).ok()) {
+        let (login, command) = (opener.login.clone(), command.clone().into());
+        proxy.spawn(async move { drop(shard.send(&ReadPreference::PRIMARY, &login, &command, None).await) });
+    }
 }
 
 fn check_owner(request: &Request, cursor: &Cursor) -> Result<()> {

@@ -40,6 +40,8 @@ pub(super) struct State {
     /// Why it can't go on, if it can't. The client hears that at its next `getMore`.
     pub source: Result<Source>,
     pub used: Instant,
+    /// When its session was last kept alive on every shard that it reads.
+    pub refreshed: Instant,
     /// What `maxTimeMS` has left. Time between batches doesn't count.
     pub budget: Option<Duration>,
 }
@@ -84,7 +86,7 @@ pub(super) fn keep(
         owner: request.owner(),
         namespace,
         killed: CancellationToken::new(),
-        state: State { source: Ok(source), used: now, budget }.into(),
+        state: State { source: Ok(source), used: now, refreshed: now, budget }.into(),
         ticket: ticket.cloned().into(),
         idle_limit,
         tailable,

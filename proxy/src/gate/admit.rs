@@ -37,6 +37,9 @@ impl Request {
             let ticket = proxy.gate.enter(hint, access, kept.clone());
             let catalog = ticket.catalog().clone();
             let (planned, touches) = plan(&catalog)?;
+            if access == Access::Write {
+                touches.iter().filter_map(Touch::namespace).try_for_each(databases::check_writable)?;
+            }
 
             let unplaced = |db: &&str| !catalog.databases.contains_key(*db) && !databases::is_system(db);
             let wanted = |db: &&str| access == Access::Write || !looked_for.iter().any(|seen| seen == db);

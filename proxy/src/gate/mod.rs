@@ -6,6 +6,8 @@
 
 mod admit;
 mod notes;
+#[cfg(test)]
+mod tests;
 mod ticket;
 mod touch;
 

@@ -1,6 +1,8 @@
 //! Where a request must go, as pure functions of one catalog snapshot.
 
 mod filter;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -74,7 +76,8 @@ pub(crate) fn primary<'a>(catalog: &'a Catalog, db: &str) -> Result<&'a ShardNam
 pub(crate) fn any_shard(catalog: &Catalog) -> Result<&ShardName> {
     let none =
         || Error::new(Code::SHARD_NOT_FOUND, "the cluster has no shards yet: add one with sh.addShard()");
-    catalog.shards.keys().next().ok_or_else(none)
+    // An adopted server may have collections in `admin`.
+    catalog.shards.values().min_by_key(|shard| !shard.adopted).map(|shard| &shard.name).ok_or_else(none)
 }
 
 /// A set that holds the key of every document that `filter` can match.
