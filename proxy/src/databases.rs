@@ -36,6 +36,7 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
 
     let mut holders = Vec::new();
     let mut sizes = Vec::new();
+    let mut failure = Error::new(Code::SHARD_NOT_FOUND, "every shard is being removed");
     for (shard, listing) in list_on_each(proxy, &catalog, access).await {
         match listing {
             Ok(listing) => {
@@ -48,7 +49,7 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
                 ));
             }
             // With a current catalog, only a server that applications used directly can have it.
-            Err(_) if synced.is_some() && !catalog.shards[shard].adopted => {}
+            Err(error) if synced.is_some() && !catalog.shards[shard].adopted => failure = error,
             Err(error) => return Err(error.context(format!("cannot tell which shard has database {db}"))),
         }
     }
@@ -58,9 +59,8 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
         [] if access == Access::Read => return Ok(()),
         [] => {
             let open = sizes.iter().filter(|(_, shard)| !catalog.shards[*shard].draining);
-            let unreachable =
-                || Error::new(Code::HOST_UNREACHABLE, format!("no shard can take database {db}"));
-            proxy.membership.propose(create(open.min().ok_or_else(unreachable)?.1)).await?;
+            let none = || failure.context(format!("no shard can take database {db}"));
+            proxy.membership.propose(create(open.min().ok_or_else(none)?.1)).await?;
         }
         // Moving or sharding it would need this proxy at a barrier, so what the shard says stays true.
         [holder] if synced.is_none() => proxy.gate.assume(create(holder).into()),

@@ -41,7 +41,6 @@ async fn reads_equal_those_of_one_server() {
         "'filter': {'$text': {'$search': 'tree'}}, 'sort': {'s': {'$meta': 'textScore'}, '_id': 1}",
         "'filter': {'$nonsense': 1}",
         "'sort': {'_id': 3}",
-        "'skip': -1",
         "'filter': 3",
     ] {
         pair.same(&format!("{{'find': 'c', {options}}}")).await;

@@ -173,7 +173,7 @@ impl Request {
         };
         match value.as_f64().ok_or_else(|| wrong_type(self.spec.name, name, "a number"))? {
             count if count <= -1.0 => Err(Error::new(
-                Code(51024),
+                Code::BAD_VALUE,
                 format!("BSON field '{name}' value must be >= 0, actual value '{count}'"),
             )),
             count => Ok(Some((count as usize).min(i64::MAX as usize))),
