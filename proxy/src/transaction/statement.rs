@@ -80,15 +80,13 @@ impl Statement {
         if in_doubt || !outcome.as_ref().is_ok_and(succeeded) {
             self.transaction.abort(&request.proxy).await;
         }
-        match outcome {
-            Ok(reply) => Ok(reply.with("recoveryToken", doc! { "recoveryShardId" => writer })),
-            Err(error)
-                if error.code.is_retryable() || error.code == Code::FAILED_TO_SATISFY_READ_PREFERENCE =>
-            {
-                Err(error.with_label(TRANSIENT))
-            }
-            Err(error) => Err(error),
-        }
+        let token = doc! { "recoveryShardId" => writer };
+        outcome.map(|reply| reply.with("recoveryToken", &token)).map_err(|error| {
+            let error = Error { extra: error.extra.with("recoveryToken", &token), ..error };
+            let unreachable =
+                error.code.is_retryable() || error.code == Code::FAILED_TO_SATISFY_READ_PREFERENCE;
+            if unreachable { error.with_label(TRANSIENT) } else { error }
+        })
     }
 }
 
