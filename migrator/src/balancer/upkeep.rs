@@ -1,10 +1,10 @@
-//! What the active migrator keeps current whether or not the balancer runs: the shards' versions in
+//! What the active migrator keeps current whether or not the balancer runs: the shards' versions and members in
 //! the catalog, and the gauges of how data is spread.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use shardgate_config_store::catalog::{Catalog, Shard, TopologyChange};
+use shardgate_config_store::catalog::{Catalog, Scope, Shard, TopologyChange};
 use shardgate_protocol::Result;
 use tracing::debug;
 
@@ -13,7 +13,7 @@ use super::holdings::owned_bytes;
 use super::metrics::Metrics;
 use super::rounds::REST_FACTOR;
 use crate::context::Context;
-use crate::operations::version_of;
+use crate::operations::{host_of, version_of};
 
 const EVERY: Duration = Duration::from_secs(5);
 
@@ -22,7 +22,7 @@ pub(super) async fn run(cx: Context) {
     loop {
         let (catalog, started) = (cx.catalog(), Instant::now());
         for shard in Vec::from_iter(catalog.shards.values().filter(|shard| is_up(&cx, &shard.name))) {
-            if let Err(error) = follow_version(&cx, shard).await {
+            if let Err(error) = follow(&cx, shard).await {
                 debug!(shard = %shard.name, code = error.code.0, "could not read a shard's version");
             }
         }
@@ -33,8 +33,16 @@ pub(super) async fn run(cx: Context) {
     }
 }
 
-async fn follow_version(cx: &Context, shard: &Shard) -> Result<()> {
-    let (server_version, max_wire_version) = version_of(&*cx.shard(&shard.name)?.primary().await?).await?;
+async fn follow(cx: &Context, shard: &Shard) -> Result<()> {
+    let server = cx.shard(&shard.name)?.primary().await?;
+    let (server_version, max_wire_version) = version_of(&server).await?;
+    let host = host_of(&server);
+    if host != shard.host && host.contains('/') {
+        // `addShard` may be changing the URI.
+        let _lock = cx.lock(Scope::Database("admin".into())).await;
+        let uri = cx.catalog().shard(&shard.name)?.uri.clone();
+        cx.propose(TopologyChange::SetAddress { shard: shard.name.clone(), uri, host }).await?;
+    }
     if (server_version, max_wire_version) != (shard.server_version, shard.max_wire_version) {
         cx.propose(TopologyChange::SetServerVersion {
             shard: shard.name.clone(),

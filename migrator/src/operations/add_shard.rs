@@ -81,7 +81,8 @@ pub(crate) async fn version_of(server: &Server) -> Result<([u32; 3], i32)> {
     Ok((version, hello.get_i64("maxWireVersion").map_or(OLDEST_WIRE_VERSION, |wire| wire as i32)))
 }
 
-fn host_of(server: &Server) -> String {
+/// As `listShards` gives it.
+pub(crate) fn host_of(server: &Server) -> String {
     let description = server.description();
     let Some(set) = &description.set_name else { return server.address().into() };
     let mut members = Vec::from_iter(description.members());

@@ -176,7 +176,19 @@ pub(super) async fn apply_once(cx: &Context, shard: &ShardName, command: &Docume
 /// a collection or a database, lives unlisted on `shard`.
 pub(super) async fn restart_history(cx: &Context, shard: &ShardName, name: &str) {
     let restart = || async { records::history::restart(&*cx.shard(shard)?, name).await };
-    cx.persist(&format!("mark the history of {name} on shard {shard}"), restart).await;
+    insist(cx, shard, &format!("mark the history of {name}"), restart).await;
+}
+
+/// For a step after which there is no way back: tries until it works, or the shard is removed or dead.
+pub(super) async fn insist<F>(cx: &Context, shard: &ShardName, what: &str, attempt: impl Fn() -> F)
+where
+    F: Future<Output = Result<()>>,
+{
+    let unless_gone = || async {
+        let (outcome, catalog) = (attempt().await, cx.catalog());
+        if catalog.shard(shard).is_err() || is_dead(&catalog, shard) { Ok(()) } else { outcome }
+    };
+    cx.persist(&format!("{what} on shard {shard}"), unless_gone).await;
 }
 
 /// Takes the errors with these codes for success.

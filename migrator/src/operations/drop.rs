@@ -5,10 +5,9 @@ use shardgate_config_store::catalog::{CollectionChange, Scope, ShardName, Topolo
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Doc, Document, Result, Value, doc};
 
-use super::copies::{apply, check_uuid, except, living, restart_history, survey};
+use super::copies::{apply, check_uuid, except, insist, living, restart_history, survey};
 use super::{Job, Outcome, scope_of, views};
 use crate::context::Context;
-use crate::fence::is_dead;
 
 pub(super) async fn collection(job: &Job) -> Result<Outcome> {
     let (cx, namespace) = (&job.cx, job.namespace()?);
@@ -65,13 +64,8 @@ async fn drop_on(cx: &Context, shards: &[ShardName], command: &Document) -> Resu
 }
 
 pub(super) async fn insist_on_dropping(cx: &Context, shard: &ShardName, command: &Document) {
-    let attempt = || async {
-        let dropped = apply(cx, shard, command.clone()).await;
-        let catalog = cx.catalog();
-        let is_gone = catalog.shard(shard).is_err() || is_dead(&catalog, shard);
-        if is_gone { Ok(()) } else { except(dropped, &[Code::NAMESPACE_NOT_FOUND]) }
-    };
-    cx.persist(&format!("finish a drop on shard {shard}"), attempt).await;
+    let attempt = || async { except(apply(cx, shard, command.clone()).await, &[Code::NAMESPACE_NOT_FOUND]) };
+    insist(cx, shard, "finish a drop", attempt).await;
 }
 
 pub(super) fn names_in(state: Doc<'_>, list: &str) -> Vec<ShardName> {

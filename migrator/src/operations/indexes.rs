@@ -4,7 +4,7 @@ use futures::future::join_all;
 use shardgate_config_store::catalog::Collection;
 use shardgate_protocol::{Builder, Code, Doc, Document, Error, KeyPattern, Namespace, Result, Value, doc};
 
-use super::copies::{Copy, apply, check_uuid, except, not_found, survey};
+use super::copies::{Copy, apply, check_uuid, except, insist, not_found, survey};
 use super::key_rules::{is_enforceable, is_same_pattern, key_index, makes_unique, unenforceable};
 use super::{Job, Outcome, views};
 use crate::context::Context;
@@ -13,12 +13,12 @@ use crate::context::Context;
 pub(super) async fn create(job: &Job) -> Result<Outcome> {
     let (cx, namespace, catalog) = (&job.cx, job.namespace()?, job.cx.catalog());
     let copies = copies_of(job, &namespace).await?;
-    let Some(first) = copies.first() else {
+    if copies.is_empty() {
         // It was dropped while this waited for its lock, so the command creates it anew.
         return apply(cx, catalog.primary(namespace.db())?, job.operation.command.clone())
             .await
             .map(Outcome::ok);
-    };
+    }
     if let Ok(collection) = catalog.sharded(&namespace) {
         for spec in job.command().get_array("indexes").unwrap_or_default().docs() {
             let inherits = spec.get_doc("collation").is_none();
@@ -44,10 +44,7 @@ pub(super) async fn create(job: &Job) -> Result<Outcome> {
         for copy in &copies {
             let Some(kept) = before.get_array(copy.shard.as_str()) else { continue };
             let is_new = |name: &str| kept.values().all(|kept| kept.as_str() != Some(name));
-            cx.persist(&format!("undo an index build on {}", first.namespace), || {
-                drop_where(cx, copy, is_new)
-            })
-            .await;
+            insist(cx, &copy.shard, "undo an index build", || drop_where(cx, copy, is_new)).await;
         }
     }
     Ok(combine(job, &copies, verdicts))
@@ -68,11 +65,10 @@ pub(super) async fn drop(job: &Job) -> Result<Outcome> {
     };
     let doomed = state.get_array("names").unwrap_or_default();
     let is_doomed = |name: &str| doomed.values().any(|doomed| doomed.as_str() == Some(name));
-    let mut verdicts = Vec::new();
     for copy in &copies {
-        let dropped = drop_where(cx, copy, is_doomed).await;
-        verdicts.push(dropped.map(|()| doc! { "nIndexesWas" => state.get("nIndexesWas"), "ok" => 1.0 }));
+        insist(cx, &copy.shard, "drop an index", || drop_where(cx, copy, is_doomed)).await;
     }
+    let verdicts = vec![Ok(doc! { "nIndexesWas" => state.get("nIndexesWas") }); copies.len()];
     Ok(combine(job, &copies, verdicts))
 }
 
@@ -109,6 +105,7 @@ pub(super) async fn modify(job: &Job) -> Result<Outcome> {
             return Ok(combine(job, &copies, verdicts));
         }
     }
+    job.record(doc! { "begun" => true }, Vec::new()).await?;
     let mut verdicts = vec![Ok(apply(cx, &first.shard, addressed(first, command)).await?)];
     verdicts.extend(on_each(job, others, command).await);
     Ok(combine(job, &copies, verdicts))
@@ -190,13 +187,10 @@ fn names<'a>(indexes: impl IntoIterator<Item = &'a Document>) -> Vec<String> {
 }
 
 async fn drop_where(cx: &Context, copy: &Copy, is_doomed: impl Fn(&str) -> bool) -> Result<()> {
-    let list = || async {
-        match copy.indexes(cx).await {
-            Err(error) if error.code == Code::NAMESPACE_NOT_FOUND => Ok(Vec::new()),
-            listed => listed,
-        }
+    let mut doomed = match copy.indexes(cx).await {
+        Err(error) if error.code == Code::NAMESPACE_NOT_FOUND => return Ok(()),
+        listed => names(&listed?),
     };
-    let mut doomed = names(&cx.persist(&format!("list indexes on shard {}", copy.shard), list).await);
     doomed.retain(|name| is_doomed(name));
     for name in doomed {
         let drop = copy.command("dropIndexes").put("index", name).finish();

@@ -26,7 +26,7 @@ use futures::future::BoxFuture;
 use shardgate_config_store::catalog::{BALANCER_MOVE, Scope};
 use shardgate_protocol::{Namespace, Result};
 
-pub(crate) use self::add_shard::version_of;
+pub(crate) use self::add_shard::{host_of, version_of};
 pub(crate) use self::job::{Job, Outcome};
 pub(crate) use self::mirror::mirror_collection;
 pub(crate) use self::runner::run;

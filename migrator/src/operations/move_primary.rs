@@ -8,10 +8,11 @@ use shardgate_config_store::catalog::{
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Error, Namespace, Result, doc};
 
-use super::copies::{Copy, apply, apply_once, except, restart_history};
+use super::copies::{Copy, apply, apply_once, except, insist, restart_history};
 use super::mirror::creation;
 use super::placement::{gather, movable, track};
 use super::{Job, Outcome, mirror_collection, views};
+use crate::check::direct;
 use crate::context::Context;
 
 /// How often it goes back for collections that clients have created meanwhile.
@@ -32,14 +33,19 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     if primary != to {
         catalog.recipient(to.as_str())?;
         unlisted(cx, &from, db).await?;
+        direct::ensure_gone(cx, &from, job.command().flag("force")).await?;
         clear(cx, to, db).await?;
         job.record(doc! { "from" => from }, Vec::new()).await?;
-        hand_over(job, db, &from, to).await?;
+        if let Err(error) = hand_over(job, db, &from, to).await {
+            // If this fails too, the next try clears the shard.
+            drop(tidy(cx, to, db).await);
+            return Err(error);
+        }
     } else if from == *to {
         return Ok(Outcome::done());
     }
     job.outwait(&locks(job)?, WaitsFor::Everything).await?;
-    cx.persist(&format!("drop what is left of {db} on shard {from}"), || tidy(cx, &from, db)).await;
+    insist(cx, &from, &format!("drop what is left of {db}"), || tidy(cx, &from, db)).await;
     Ok(Outcome::done().logged("movePrimary.end", db, doc! { "from" => from, "to" => to }))
 }
 

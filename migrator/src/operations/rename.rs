@@ -7,12 +7,11 @@ use shardgate_config_store::catalog::{Collection, CollectionChange, Scope, Shard
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Document, Error, Id, Namespace, Result, doc};
 
-use super::copies::{Copy, apply, check_uuid, except, restart_history, survey};
+use super::copies::{Copy, apply, check_uuid, except, insist, restart_history, survey};
 use super::drop::{insist_on_dropping, names_in};
 use super::placement::{by_id, movable};
 use super::{Job, Outcome, mirror_collection, views};
 use crate::context::Context;
-use crate::fence::is_dead;
 
 pub(super) fn locks(job: &Job) -> Result<Vec<Scope>> {
     let (from, to) = names(job)?;
@@ -40,10 +39,7 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     rename_on(cx, first, &from, &to).await?;
     let what = format!("finish renaming {from}");
     for shard in others {
-        let attempt = || async {
-            if is_dead(&cx.catalog(), shard) { Ok(()) } else { rename_on(cx, shard, &from, &to).await }
-        };
-        cx.persist(&what, attempt).await;
+        insist(cx, shard, &what, || rename_on(cx, shard, &from, &to)).await;
     }
     for shard in targets.iter().filter(|shard| !sources.contains(shard)) {
         insist_on_dropping(cx, shard, &doc! { "drop" => to.collection(), "$db" => to.db() }).await;
@@ -52,7 +48,7 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let catalog = cx.catalog();
     let primary = catalog.primary(to.db())?;
     if !sources.contains(primary) {
-        cx.persist(&what, || mirror_collection(cx, &to, first, primary)).await;
+        insist(cx, primary, &what, || mirror_collection(cx, &to, first, primary)).await;
     }
     restart_history(cx, first, from.as_str()).await;
     restart_history(cx, primary, to.as_str()).await;
