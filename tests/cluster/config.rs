@@ -24,6 +24,11 @@ async fn queries_filter_sort_and_group() {
     assert_eq!(it.config("actionlog").find_one(doc! {}).await.unwrap(), None);
     assert!(it.client.database("config").list_collection_names().await.unwrap().contains(&"chunks".into()));
 
+    let join = doc! { "from": "chunks", "localField": "uuid", "foreignField": "uuid", "pipeline": [{ "$match": { "ns": &it.ns } }], "as": "chunks" };
+    let joined = [doc! { "$match": { "_id": &it.ns } }, doc! { "$lookup": join }];
+    let joined = it.config("collections").aggregate(joined).await.unwrap().try_next().await.unwrap().unwrap();
+    assert_eq!(joined.get_array("chunks").unwrap().len(), 3);
+
     let listed = it.admin(doc! { "listShards": 1 }).await;
     let first = doc! { "_id": "s0", "host": it.cluster.shards[0].address(), "state": 1 };
     assert_eq!(listed.get_array("shards").unwrap()[0], first.into());

@@ -14,6 +14,11 @@ async fn a_successor_finishes_what_was_half_done() {
     crash_during(&it, it.db.name(), create_index(doc! { "a": 1 }, "a", doc! {})).await;
     assert_eq!([it.indexes_on(0).await, it.indexes_on(1).await], [["_id_", "a", "k_1"]; 2]);
 
+    // An application that declares its indexes at start-up doesn't depend on the migrator.
+    cluster.migrators[0].kill();
+    it.run(create_index(doc! { "a": 1.0 }, "a", doc! { "background": true })).await;
+    cluster.migrators[0].restart().await;
+
     crash_during(&it, it.db.name(), doc! { "collMod": "c", "validator": { "k": { "$gte": 0 } } }).await;
     assert!(it.options_on(1, "c").await.contains_key("validator"));
 

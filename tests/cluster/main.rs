@@ -8,5 +8,6 @@ mod ddl;
 mod growth;
 mod kit;
 mod placement;
+mod privileges;
 mod sharding;
 mod shards;

@@ -9,7 +9,7 @@ use shardgate_config_store::catalog::Catalog;
 use shardgate_protocol::{Code, Document, Error, Namespace, Result, doc};
 
 use super::store::hand_over;
-use super::{check_users_db, named, text};
+use super::{check_users_db, existing_indexes, named, text};
 use crate::auth::{self, Resource};
 use crate::commands::{ok, on_any_shard};
 use crate::gate::{Access, Touch};
@@ -29,16 +29,26 @@ pub(super) async fn create(request: &Request) -> Result<Document> {
     pass_unless(request, &[namespace], |_| is_view).await
 }
 
-/// `createIndexes` and `dropIndexes`.
-pub(super) async fn change_indexes(request: &Request) -> Result<Document> {
+pub(super) async fn create_indexes(request: &Request) -> Result<Document> {
     let namespace = namespace(request)?;
-    if request.spec.name == "dropIndexes" && !exists(request).await? {
-        return Err(not_found(&namespace));
+    match existing_indexes::reply(request, &namespace).await {
+        Some(reply) => Ok(reply),
+        None => change_indexes(request, &namespace).await,
     }
-    pass_unless(request, std::slice::from_ref(&namespace), |catalog| {
-        catalog.collections.contains_key(&namespace)
-    })
-    .await
+}
+
+pub(super) async fn drop_indexes(request: &Request) -> Result<Document> {
+    let namespace = namespace(request)?;
+    if exists(request).await? {
+        change_indexes(request, &namespace).await
+    } else {
+        Err(not_found(&namespace))
+    }
+}
+
+async fn change_indexes(request: &Request, namespace: &Namespace) -> Result<Document> {
+    let is_placed = |catalog: &Catalog| catalog.collections.contains_key(namespace);
+    pass_unless(request, std::slice::from_ref(namespace), is_placed).await
 }
 
 /// `collMod`.

@@ -8,6 +8,7 @@ mod chunks;
 mod collections;
 pub(crate) mod config;
 mod ddl;
+mod existing_indexes;
 mod shards;
 mod store;
 
@@ -60,8 +61,8 @@ pub(crate) const COMMANDS: &[Spec] = &[
     command!("setAllowMigrations", Needs::Namespace("moveChunk"), balancing::allow_migrations).admin_only(),
 
     command!("create", Needs::Login, ddl::create).in_transactions(),
-    command!("createIndexes", Needs::Collection("createIndex"), ddl::change_indexes).in_transactions(),
-    command!("dropIndexes", Needs::Collection("dropIndex"), ddl::change_indexes),
+    command!("createIndexes", Needs::Collection("createIndex"), ddl::create_indexes).in_transactions(),
+    command!("dropIndexes", Needs::Collection("dropIndex"), ddl::drop_indexes),
     command!("collMod", Needs::Collection("collMod"), ddl::modify),
     command!("drop", Needs::Collection("dropCollection"), ddl::drop_collection),
     command!("dropDatabase", Needs::Database("dropDatabase"), ddl::drop_database),

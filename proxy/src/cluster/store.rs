@@ -51,7 +51,12 @@ pub(super) async fn hand_over(request: &Request) -> Result<Document> {
         "maxTimeMS",
         "comment",
     ];
-    submit(request, request.command.inlined().without(OF_THE_SESSION).finish()).await
+    // The migrator must read just what the client's privileges were checked against.
+    if request.command.sequences.iter().any(|sequence| sequence.name != "indexes") {
+        return Err(Error::bad_value(format!("{} takes no such document sequence", request.spec.name)));
+    }
+    let command = request.command.inlined().without(OF_THE_SESSION).finish();
+    submit(request, command.with("$db", &request.db)).await
 }
 
 /// Has the migrator carry out `command`, and returns its reply, `ok: 0` included. The caller must hold

@@ -79,9 +79,33 @@ async fn pipeline(request: &Arc<Request>) -> Result<Document> {
             let rows = distribution::report(request).await?;
             (Namespace::new("admin", "$cmd.aggregate"), evaluate(request, rows, rest).await?)
         }
-        _ => (request.namespace()?, query(request, stages).await?),
+        _ => {
+            let mut inlined = Vec::new();
+            for stage in stages {
+                inlined.push(inline(request, stage).await?);
+            }
+            (request.namespace()?, query(request, inlined).await?)
+        }
     };
     cursor::reply(request, ticket.as_ref(), namespace, stream, Paging::from_cursor_option(request)?).await
+}
+
+/// Gives a `$lookup` or `$unionWith` the documents of the collection that it names.
+async fn inline(request: &Arc<Request>, stage: Document) -> Result<Document> {
+    let Some(join) = stage.doc().first().filter(|_| stage.iter().count() == 1) else { return Ok(stage) };
+    let (field, options) = match (join.key(), join.value.as_doc()) {
+        ("$lookup", Some(options)) => ("from", options.to_document()),
+        ("$unionWith", options) => {
+            ("coll", options.map_or_else(|| doc! { "coll" => join.value }, Doc::to_document))
+        }
+        _ => return Ok(stage),
+    };
+    let Some(name) = options.get_str(field) else { return Ok(stage) };
+    let mut stages =
+        Vec::from_iter(options.get_array("pipeline").unwrap_or_default().docs().map(Doc::to_document));
+    let rows = rows(request, name, &mut stages).await?;
+    stages.insert(0, doc! { "$documents" => doc! { "$literal" => rows } });
+    Ok(doc! { join.key() => options.without(&[field, "pipeline"]).put("pipeline", stages).finish() })
 }
 
 async fn list_collections(request: &Arc<Request>) -> Result<Document> {
@@ -110,20 +134,25 @@ async fn list_indexes(request: &Arc<Request>) -> Result<Document> {
 
 /// Runs `stages` over the collection that the request names.
 async fn query(request: &Arc<Request>, mut stages: Vec<Document>) -> Result<(Option<Ticket>, BoxStream)> {
-    let (proxy, namespace) = (&request.proxy, request.namespace()?);
-    auth::require_on(request, Resource::Collection("config", namespace.collection()), "find").await?;
-    let catalog = current(proxy).await;
-    let rows = match namespace.collection() {
+    let rows = rows(request, request.namespace()?.collection(), &mut stages).await?;
+    evaluate(request, rows, &stages).await
+}
+
+/// A collection's documents. Leading stages that have been applied already are taken from `stages`.
+async fn rows(request: &Request, collection: &str, stages: &mut Vec<Document>) -> Result<Vec<Document>> {
+    auth::require_on(request, Resource::Collection("config", collection), "find").await?;
+    let (proxy, catalog) = (&request.proxy, current(&request.proxy).await);
+    Ok(match collection {
         "chunks" if request.body().has("collation") => Chunks::default().documents(&catalog, usize::MAX),
         "chunks" => {
-            let filter = take(&mut stages, |stage| stage.get_doc("$match").is_some()).unwrap_or_default();
+            let filter = take(stages, |stage| stage.get_doc("$match").is_some()).unwrap_or_default();
             let (chunks, rest) = Chunks::of(filter.get_doc("$match").unwrap_or_default());
             if chunks.uuid.is_some() || chunks.namespace.is_some() {
-                take(&mut stages, |stage| stage.get_doc("$sort").is_some_and(is_by_min));
+                take(stages, |stage| stage.get_doc("$sort").is_some_and(is_by_min));
             }
             stages.splice(..0, stage("$match", Some(rest.doc())));
             let limit = |stage: &Document| stage.get_i64("$limit").filter(|limit| *limit > 0);
-            let at_most = take(&mut stages, |stage| limit(stage).is_some()).as_ref().and_then(limit);
+            let at_most = take(stages, |stage| limit(stage).is_some()).as_ref().and_then(limit);
             chunks.documents(&catalog, at_most.map_or(usize::MAX, |limit| limit as usize))
         }
         "mongos" => {
@@ -133,8 +162,7 @@ async fn query(request: &Arc<Request>, mut stages: Vec<Document>) -> Result<(Opt
             documents::proxies(&catalog, &Vec::from_iter(heard), SystemTime::now())
         }
         name => documents::of(&catalog, name),
-    };
-    evaluate(request, rows, &stages).await
+    })
 }
 
 async fn evaluate(
