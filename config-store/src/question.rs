@@ -65,4 +65,15 @@ pub struct Notes {
     pub keys: Vec<Key>,
     /// Some write can't be described, or there were too many.
     pub anything: bool,
+    /// The sessions that have sent a retryable write to the collection.
+    pub sessions: Vec<Id>,
+    /// There were too many of those to list.
+    pub any_session: bool,
+}
+
+impl Notes {
+    /// In place of notes that were not taken, or are gone.
+    pub fn lost() -> Notes {
+        Notes { anything: true, any_session: true, ..Notes::default() }
+    }
 }

@@ -106,7 +106,7 @@ impl Context {
             let _listed = self.board.waiting_for(proxy, barrier);
             match self.membership.ask(proxy.id, Question::Barrier(barrier.clone())).await? {
                 None => Ok(None),
-                Some(Answer::Passed(None)) => Ok(Some(Notes { anything: true, ..Notes::default() })),
+                Some(Answer::Passed(None)) => Ok(Some(Notes::lost())),
                 Some(Answer::Passed(notes)) => Ok(notes),
                 Some(_) => Err(Error::internal(format!("proxy {} misunderstood a barrier", proxy.address))),
             }

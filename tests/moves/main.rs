@@ -6,6 +6,7 @@ mod fidelity;
 mod fixture;
 mod key_changes;
 mod old_backups;
+mod resends;
 mod whole_collections;
 
 use shardgate_testkit::{Cluster, cluster, shared};

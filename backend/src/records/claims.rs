@@ -24,6 +24,9 @@ const CARRIED: &str = "carried";
 const KEPT_FOR_SECONDS: i32 = 3600;
 /// A claim's time is rounded down to this, so that most claims leave the TTL index alone.
 const TIME_STEP_MILLIS: i64 = 60_000;
+/// Of a user's name, by SHA-256.
+const DIGEST_BYTES: usize = 32;
+const SESSIONS_AT_ONCE: usize = 256;
 
 /// A session as `mongod` tells them apart: by its id and by a digest of its user's name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -215,7 +218,21 @@ pub struct Carrier {
 impl Carrier {
     /// Durable once this returns. A later call on the same carrier writes only what is new.
     pub async fn carry(&mut self, donor: &Shard, recipient: &Shard) -> Result<()> {
-        let mut news = sessions_on(donor).await?;
+        let (own, carried) = try_join!(sessions_on(donor, None), read(donor, INTERNAL_DB, CARRIED, doc! {}))?;
+        let carried = carried.iter().map(|record| Carried::parse(record.doc()));
+        self.deliver(recipient, own.into_iter().map(Ok).chain(carried).collect::<Result<_>>()?).await
+    }
+
+    /// Like [`Carrier::carry`], for what these sessions have done on the donor itself.
+    pub async fn carry_only(&mut self, donor: &Shard, recipient: &Shard, sessions: &[Id]) -> Result<()> {
+        let mut news = Vec::new();
+        for some in sessions.chunks(SESSIONS_AT_ONCE) {
+            news.extend(sessions_on(donor, Some(some)).await?);
+        }
+        self.deliver(recipient, news).await
+    }
+
+    async fn deliver(&mut self, recipient: &Shard, mut news: Vec<Carried>) -> Result<()> {
         news.retain(|it| {
             let delivered = self.delivered.get(&(it.session.clone(), it.origin.clone()));
             it.origin != recipient.name() && delivered.is_none_or(|&txn| txn < it.txn)
@@ -237,22 +254,28 @@ impl Carrier {
     }
 }
 
-/// Its claims, its server's own retry records, and what was carried to it.
-async fn sessions_on(shard: &Shard) -> Result<Vec<Carried>> {
+/// Its claims and its server's own retry records: all of them, or `only` those of some sessions, under any user.
+async fn sessions_on(shard: &Shard, only: Option<&[Id]>) -> Result<Vec<Carried>> {
+    let among = |bound: fn(Id, Bytes) -> Document| {
+        let (least, greatest) =
+            (Bytes::from_static(&[0; DIGEST_BYTES]), Bytes::from_static(&[0xff; DIGEST_BYTES]));
+        let span = |&id: &Id| {
+            let (from, to) = (bound(id, least.clone()), bound(id, greatest.clone()));
+            doc! { "_id" => doc! { "$gte" => from.get("_id"), "$lte" => to.get("_id") } }
+        };
+        doc! { "$or" => only.map(|sessions| Vec::from_iter(sessions.iter().map(span))) }
+    };
     let native = async {
         if !shard.primary().await?.is_replica_set() {
             return Ok(Vec::new());
         }
+        let filter = among(|id, user| doc! { "_id" => doc! { "id" => id, "uid" => user } });
         // Those with a `txnUUID` are the server's internal transactions.
-        read(shard, "config", "transactions", doc! { "_id.txnUUID" => doc! { "$exists" => false } }).await
+        read(shard, "config", "transactions", filter.with("_id.txnUUID", doc! { "$exists" => false })).await
     };
-    let (claims, carried, native) = try_join!(
-        read(shard, INTERNAL_DB, CLAIMS, doc! {}),
-        read(shard, INTERNAL_DB, CARRIED, doc! {}),
-        native
-    )?;
+    let claimed = among(|id, user| doc! { "_id" => SessionKey::new(id, &user).0 });
+    let (claims, native) = try_join!(read(shard, INTERNAL_DB, CLAIMS, claimed), native)?;
     (claims.iter().map(|record| Carried::from_claim(record.doc(), shard.name())))
-        .chain(carried.iter().map(|record| Carried::parse(record.doc())))
         .chain(native.iter().filter_map(|record| Carried::from_session(record.doc(), shard.name())).map(Ok))
         .collect()
 }

@@ -18,6 +18,7 @@ mod receipts;
 mod recover;
 mod restore;
 mod scan;
+mod sessions;
 mod side;
 mod transfer;
 mod write;
@@ -177,7 +178,10 @@ impl Job {
             if !is_transient(&error) || tokio::time::timeout_at(deadline, undone).await.is_err() {
                 warn!(%namespace, %from, %to, code = error.code.0, "a move has failed");
                 cx.metrics.moves_failed.inc();
-                return Err(error.context(format_args!("cannot move {namespace} from shard {from} to {to}")));
+                // A driver would take "not primary" to be about the proxy.
+                let code = if error.code.is_state_change() { Code::HOST_UNREACHABLE } else { error.code };
+                return Err(Error { code, ..error }
+                    .context(format_args!("cannot move {namespace} from shard {from} to {to}")));
             }
             info!(%namespace, %from, %to, code = error.code.0, "starting a move again");
             cx.metrics.moves_restarted.inc();

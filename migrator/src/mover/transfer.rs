@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::try_join;
-use shardgate_backend::records::claims::Carrier;
 use shardgate_config_store::catalog::{
     Collection, Decision, Hold, HoldChange, Move, MoveChange, Scope, Version,
 };
-use shardgate_config_store::question::{Barrier, NotesWanted, WaitsFor};
+use shardgate_config_store::question::{Barrier, Notes, NotesWanted, WaitsFor};
 use shardgate_protocol::{Code, Document, Error, Id, Key, KeyRange, Result, doc};
 
 use super::copy::{Limit, Pair, foreign_documents};
@@ -17,6 +16,7 @@ use super::cutover::{PATIENCE_MS, Steps, drive};
 use super::machine::{Action, Event, Extent, Migration, Noted, Outcome, Slice};
 use super::pace::Pace;
 use super::scan::{id_of, is_findable};
+use super::sessions::Sessions;
 use super::side::{Requests, Side};
 use super::write::Collision;
 use super::{MoveOptions, Moved};
@@ -44,7 +44,7 @@ pub(super) struct Transfer<'a> {
     requests: Requests,
     progress: Listed<Progress>,
     pace: Pace,
-    carrier: Carrier,
+    sessions: Sessions,
     pair: Option<Arc<Pair>>,
     /// The catalog's version after our latest change.
     version: Version,
@@ -80,7 +80,7 @@ impl<'a> Transfer<'a> {
             requests: Requests::new(),
             progress: cx.board.progress(plan.id, &collection.namespace, &plan.from, Some(&plan.to)),
             pace: Pace::new(options),
-            carrier: Carrier::default(),
+            sessions: Sessions::default(),
             pair: None,
             version: 0,
             round: 0,
@@ -131,6 +131,7 @@ impl<'a> Transfer<'a> {
         self.pair = Some(Arc::new(Pair { by: *id, donor, recipient }));
         let namespace = collection.namespace.clone();
         self.version = cx.propose(MoveChange::Begin { namespace, plan: self.plan.clone() }).await?;
+        self.proxy_left_at = cx.catalog().marks.proxy_left_at;
         Ok(())
     }
 
@@ -139,9 +140,8 @@ impl<'a> Transfer<'a> {
             let left = estimate_bytes(&pair.donor, &self.plan.range).await;
             self.progress.update(|progress| progress.total_bytes = left.map(|left| progress.bytes + left));
         }
-        self.proxy_left_at = self.cx.catalog().marks.proxy_left_at;
-        let cut = pair.copy(&self.plan.range, self.limit, &mut self.pace, &self.progress).await?;
-        self.carrier.carry(&pair.donor.shard, &pair.recipient.shard).await?;
+        let copying = pair.copy(&self.plan.range, self.limit, &mut self.pace, &self.progress);
+        let (cut, ()) = try_join!(copying, self.sessions.carry(pair))?;
         self.copied = Moved { documents: cut.documents as u64, bytes: cut.bytes as u64 };
         self.cx.metrics.copied_documents.inc_by(self.copied.documents);
         self.cx.metrics.copied_bytes.inc_by(self.copied.bytes);
@@ -162,14 +162,15 @@ impl<'a> Transfer<'a> {
         self.round += 1;
         let notes = Some(NotesWanted { move_id: self.plan.id, round: self.round });
         let barrier = Barrier { version: self.version, scopes: self.scopes(&self.slice), waits_for, notes };
-        let mut anything = false;
-        for notes in self.cx.pass(barrier).await? {
-            anything |= notes.anything;
+        let mut all = self.cx.pass(barrier).await?;
+        let left_at = self.cx.catalog().marks.proxy_left_at;
+        all.extend((std::mem::replace(&mut self.proxy_left_at, left_at) != left_at).then(Notes::lost));
+        let anything = all.iter().any(|notes| notes.anything);
+        for notes in all {
+            self.sessions.note(&notes);
             self.ids.extend(notes.ids);
             self.keys.extend(notes.keys.into_iter().filter(|key| self.slice.contains(key.order())));
         }
-        let left_at = self.cx.catalog().marks.proxy_left_at;
-        anything |= std::mem::replace(&mut self.proxy_left_at, left_at) != left_at;
         if anything || self.keys.len() > MAX_NOTED_KEYS || !self.keys.iter().all(is_findable) {
             self.keys.clear();
             self.limit = SMALL_SLICE;
@@ -219,13 +220,19 @@ impl<'a> Transfer<'a> {
         Ok(())
     }
 
+    /// Brings the documents and the sessions up to the notes.
+    async fn catch_up(&mut self, pair: &Pair, extent: Extent, held: bool) -> Result<Vec<Collision>> {
+        let mut sessions = std::mem::take(&mut self.sessions);
+        let (collisions, ()) = try_join!(self.mend(pair, extent, held), sessions.carry(pair))?;
+        self.sessions = sessions;
+        Ok(collisions)
+    }
+
     async fn seal(&mut self, pair: &Pair, extent: Extent) -> Result<()> {
-        let (started, mut carrier) = (Instant::now(), std::mem::take(&mut self.carrier));
-        let sessions = carrier.carry(&pair.donor.shard, &pair.recipient.shard);
-        let (mut collisions, (), ()) =
-            try_join!(self.mend(pair, extent, true), sessions, pair.donor.prove_primary())?;
+        let started = Instant::now();
+        let (mut collisions, ()) = try_join!(self.catch_up(pair, extent, true), pair.donor.prove_primary())?;
         try_join!(pair.donor.confirm(), pair.recipient.confirm())?;
-        (self.carrier, self.sealing) = (carrier, started.elapsed());
+        self.sealing = started.elapsed();
         collisions.pop().map_or(Ok(()), |collision| Err(self.conflict(collision)))
     }
 
@@ -257,7 +264,7 @@ impl Steps for Transfer<'_> {
             }
             (Action::Copy, Some(pair)) => return self.copy(&pair).await.map(Event::Copied),
             (Action::Collect, _) => return self.collect(WaitsFor::Nothing).await.map(Event::Noted),
-            (Action::Mend(extent), Some(pair)) => drop(self.mend(&pair, extent, false).await?),
+            (Action::Mend(extent), Some(pair)) => drop(self.catch_up(&pair, extent, false).await?),
             (Action::Hold, _) => self.place_hold().await?,
             (Action::AwaitWriters, _) => return self.collect(WaitsFor::Writes).await.map(Event::Noted),
             (Action::Seal(extent), Some(pair)) => self.seal(&pair, extent).await?,

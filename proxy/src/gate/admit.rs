@@ -73,6 +73,9 @@ impl Request {
             if let Some(since) = held_since {
                 proxy.metrics.held_seconds.observe(since.elapsed().as_secs_f64());
             }
+            if let (Some(session), Some(_), None) = (&self.session, self.txn_number, &self.transaction) {
+                ticket.note_session(session.id);
+            }
             ticket.narrow(touches);
             return Ok((ticket, planned));
         }

@@ -17,6 +17,9 @@ pub(crate) enum Note {
     /// Any document with this key.
     Key(Key),
     Anything,
+    /// The session of a retryable write, whose retry record has to follow the data.
+    Session(Id),
+    AnySession,
 }
 
 impl Note {
@@ -51,26 +54,26 @@ impl Notebook {
 
     pub(super) fn add(&self, move_id: Id, note: Note) {
         let mut pages = self.0.lock();
-        let Some(page) = pages.get_mut(&move_id).filter(|page| !page.fresh.contains(&Note::Anything)) else {
-            return;
-        };
+        let wider = if matches!(note, Note::Session(_)) { Note::AnySession } else { Note::Anything };
+        let Some(page) = pages.get_mut(&move_id).filter(|page| !page.fresh.contains(&wider)) else { return };
         let bytes = match &note {
             Note::Id(id) => id.as_bytes().len(),
             Note::Key(key) => key.doc().as_bytes().len(),
-            Note::Anything => 0,
+            Note::Session(id) => size_of_val(id),
+            Note::Anything | Note::AnySession => 0,
         };
         if page.fresh.insert(note) {
             page.fresh_bytes += bytes;
         }
         if page.fresh_bytes > MAX_BYTES {
-            page.fresh = HashSet::from([Note::Anything]);
+            page.fresh = HashSet::from([Note::Anything, Note::AnySession]);
         }
     }
 
     pub fn hand_over(&self, wanted: NotesWanted) -> Notes {
         let mut pages = self.0.lock();
         let Some(page) = pages.get_mut(&wanted.move_id) else {
-            return Notes { anything: true, ..Notes::default() };
+            return Notes::lost();
         };
         if wanted.round > page.round {
             *page =
@@ -84,6 +87,8 @@ impl Notebook {
                 Note::Id(id) => notes.ids.push(id),
                 Note::Key(key) => notes.keys.push(key),
                 Note::Anything => notes.anything = true,
+                Note::Session(id) => notes.sessions.push(id),
+                Note::AnySession => notes.any_session = true,
             }
         }
         notes

@@ -1,6 +1,6 @@
 //! A request's claim on the snapshot that it planned by.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use shardgate_backend::Pin;
@@ -27,6 +27,8 @@ struct Claim {
     slot: Slot,
     /// By move. `None` until the write describes itself.
     notes: Mutex<Option<Vec<(Id, Note)>>>,
+    /// That of a retryable write.
+    session: OnceLock<Id>,
 }
 
 impl Gate {
@@ -47,6 +49,7 @@ impl Gate {
             access,
             slot: Slot { stripe, key },
             notes: None.into(),
+            session: OnceLock::new(),
         }))
     }
 }
@@ -106,6 +109,11 @@ impl Ticket {
         self.0.notes.lock().get_or_insert_default();
     }
 
+    /// Marks the write as one that a driver may send again.
+    pub(super) fn note_session(&self, session: Id) {
+        self.0.session.get_or_init(|| session);
+    }
+
     /// From now on the ticket counts only for `touches`.
     pub fn narrow(&self, touches: Vec<Touch>) {
         let Claim { gate, slot, .. } = &*self.0;
@@ -156,6 +164,14 @@ impl Drop for Claim {
                 }
             }
             None => {}
+        }
+        if let Some(&session) = self.session.get() {
+            // Its claim may be at the home of any key, so every move of the collection hears of it.
+            let namespaces = running.touches.iter().flatten().filter_map(Touch::namespace);
+            let collections = namespaces.filter_map(|namespace| self.catalog.collections.get(namespace));
+            for plan in collections.flat_map(|collection| &collection.moves) {
+                self.gate.notes.add(plan.id, Note::Session(session));
+            }
         }
         drop(tickets);
         self.gate.wake_barriers();
