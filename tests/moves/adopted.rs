@@ -6,14 +6,16 @@ use shardgate_testkit::{Cluster, Deployment, cluster, eventually, shared};
 use crate::fidelity::store_awkward_documents;
 use crate::fixture::{Fixture, all, cap_moves, sorted};
 
+async fn start() -> Cluster {
+    let (old, new) = tokio::join!(Deployment::standalone(), Deployment::standalone());
+    old.client().await.database("legacy").collection("c").insert_one(doc! {}).await.unwrap();
+    let cluster = cluster!().start_on(vec![old, new]).await;
+    cap_moves(&cluster, 8).await;
+    cluster
+}
+
 async fn adopted() -> &'static Cluster {
-    shared!(Cluster, async {
-        let (old, new) = tokio::join!(Deployment::standalone(), Deployment::standalone());
-        old.client().await.database("legacy").collection("c").insert_one(doc! {}).await.unwrap();
-        let cluster = cluster!().start_on(vec![old, new]).await;
-        cap_moves(&cluster, 8).await;
-        cluster
-    })
+    shared!(Cluster, start())
 }
 
 #[tokio::test]
@@ -23,6 +25,28 @@ async fn awkward_documents_are_recognised_as_copies() {
     fixture.try_move(0, "s1").await.unwrap();
     assert!(sorted(fixture.stored(1).await) == before);
     fixture.assert_all_on(1, 8).await;
+}
+
+#[tokio::test]
+async fn a_direct_write_that_races_the_deletion_of_its_document_survives() {
+    let caseless = doc! { "collation": { "locale": "en", "strength": 2 } };
+    // Sole use of a server, as its deletes are made to wait.
+    let cluster = start().await;
+    let fixture = Fixture::sharded(&cluster, caseless).await;
+    let documents = (0..10).map(|n| doc! { "_id": format!("Id{n}"), "k": n, "price": 1.25, "name": "a" });
+    fixture.proxied.insert_many(documents).await.unwrap();
+    let (admin, direct) = (cluster.shards[0].client().await.database("admin"), fixture.direct(0).await);
+    let fail_point = |mode| doc! { "configureFailPoint": "hangDuringBatchRemove", "mode": mode };
+    admin.run_command(fail_point("alwaysOn")).await.unwrap();
+    let race = async {
+        fixture.until_running("remove").await;
+        direct.update_one(doc! { "k": 1 }, doc! { "$set": { "price": 1.5 } }).await.unwrap();
+        direct.update_one(doc! { "k": 2 }, doc! { "$set": { "name": "A" } }).await.unwrap();
+        admin.run_command(fail_point("off")).await.unwrap();
+    };
+    tokio::join!(fixture.try_move(0, "s1"), race).0.unwrap();
+    assert_eq!(Vec::from_iter(all(&direct).await.iter().map(|it| it.get_i32("k").unwrap())), [1, 2]);
+    assert_eq!(fixture.proxied.count_documents(doc! {}).await.unwrap(), 10);
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Putting documents on a side byte for byte, and deleting exactly the ones meant.
 
 use shardgate_protocol::{
-    Code, Document, Element, Error, KeyRange, Kind, Result, array, doc, hash, predicate,
+    Array, Code, Document, Element, Error, KeyRange, Kind, Result, Value, array, doc, hash, predicate,
 };
 
 use super::scan::id_filter;
@@ -9,8 +9,8 @@ use super::side::Side;
 
 /// What `mongod` answers to a field that it doesn't know.
 const UNKNOWN_FIELD: Code = Code(40415);
-/// With one more document of the largest size, a command of this much still fits in a message.
-const COMMAND_BYTES: usize = 8 << 20;
+/// Documents of this many bytes fit in one statement, even with each `_id` twice more.
+const COMMAND_BYTES: usize = 4 << 20;
 const COMMAND_STATEMENTS: usize = 10_000;
 
 /// A document that a unique index refused.
@@ -63,14 +63,16 @@ impl Side {
 
     /// Deletes each of these documents unless it has changed. Returns how many.
     pub async fn delete_unchanged(&self, documents: &[Document]) -> Result<u64> {
-        let statements = documents.iter().map(|document| {
+        let statements = batches(documents).map(|batch| {
+            let ids = || batch.iter().map(|document| document.get("_id").unwrap_or(Value::NULL));
             // A collation blinds the comparison to some strings, and the hash is blind to fractions.
-            let equal = doc! { "$eq" => array!["$$ROOT", doc! { "$literal" => document }] };
-            let hashed =
-                array![doc! { "$toHashedIndexKey" => "$$ROOT" }, hash::hash(document.doc().as_value())];
-            let unchanged = doc! { "$and" => [equal, doc! { "$eq" => hashed }] };
-            let filter = doc! { "_id" => doc! { "$eq" => document.get("_id") }, "$expr" => unchanged };
-            doc! { "q" => filter, "limit" => 1 }
+            let hashed = |document: &Document| array![document, hash::hash(document.doc().as_value())];
+            let as_read = doc! { "$literal" => batch.iter().map(hashed).collect::<Array>() };
+            let place =
+                doc! { "$indexOfArray" => array![doc! { "$literal" => ids().collect::<Array>() }, "$_id"] };
+            let now = array!["$$ROOT", doc! { "$toHashedIndexKey" => "$$ROOT" }];
+            let unchanged = doc! { "$eq" => array![now, doc! { "$arrayElemAt" => [as_read, place] }] };
+            doc! { "q" => id_filter(ids()).with("$expr", unchanged), "limit" => 0 }
         });
         self.delete(statements.collect()).await
     }
