@@ -17,6 +17,7 @@ mod users;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::LocalBoxFuture;
 use prometheus::Registry;
 use shardgate_backend::Backends;
 use shardgate_config_store::catalog::{MemberChange, Role};
@@ -55,7 +56,17 @@ impl Default for Options {
 }
 
 /// Runs a migrator until `stop`. One that finds itself fenced starts again under a new id.
-pub async fn run(
+pub fn run(
+    options: Options,
+    client: Client,
+    registry: &Registry,
+    stop: CancellationToken,
+) -> LocalBoxFuture<'_, Result<()>> {
+    // Unboxed, everything that it awaits would be compiled again in the caller's crate.
+    Box::pin(join_and_work(options, client, registry, stop))
+}
+
+async fn join_and_work(
     options: Options,
     client: Client,
     registry: &Registry,

@@ -26,6 +26,7 @@ mod write;
 
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use prometheus::Registry;
 use shardgate_backend::{Backends, Shard};
 use shardgate_config_store::catalog::{Catalog, Role, ShardName};
@@ -40,7 +41,18 @@ use request::Request;
 
 /// Serves clients until `stop`, then drains. A proxy that finds itself fenced closes every
 /// connection and registers anew.
-pub async fn run(
+pub fn run(
+    options: Options,
+    listener: TcpListener,
+    store: Client,
+    registry: &Registry,
+    stop: CancellationToken,
+) -> LocalBoxFuture<'_, Result<()>> {
+    // Unboxed, everything that it awaits would be compiled again in the caller's crate.
+    Box::pin(join_and_serve(options, listener, store, registry, stop))
+}
+
+async fn join_and_serve(
     options: Options,
     listener: TcpListener,
     store: Client,
