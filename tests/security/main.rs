@@ -1,0 +1,12 @@
+//! Logins, privileges, TLS, replica-set shards and overload, through the running binary.
+
+mod adding_shards;
+mod commands;
+mod fixture;
+mod logins;
+mod overload;
+mod privacy;
+mod replica_sets;
+mod samples;
+mod tls;
+mod users;

@@ -1,0 +1,103 @@
+//! What one user must not see of another, or of Shardgate.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use shardgate_protocol::{Code, Id, doc};
+use shardgate_testkit::{Member, ROOT_PASSWORD, free_address, scratch_dir};
+
+use crate::fixture::*;
+
+#[tokio::test]
+async fn cursors_belong_to_their_user_even_under_one_session_id() {
+    let cluster = protected().await;
+    let db = spread_database(cluster, "cursors").await;
+    let (mut ann, mut eve) =
+        (new_user(cluster, &db, "ann", &["read"]).await, new_user(cluster, &db, "eve", &["read"]).await);
+    let lsid = doc! { "id" => Id::random() };
+    let opened = ann.ok(&db, doc! { "find" => "c", "batchSize" => 1, "lsid" => &lsid }).await;
+    let id = opened.get_path("cursor.id");
+    let more = doc! { "getMore" => id, "collection" => "c", "batchSize" => 1, "lsid" => &lsid };
+    assert_eq!(code(&eve.run(&db, more.clone()).await), Some(Code::UNAUTHORIZED));
+    assert_eq!(
+        code(&eve.run(&db, doc! { "killCursors" => "c", "cursors" => [id] }).await),
+        Some(Code::UNAUTHORIZED)
+    );
+    eve.ok("admin", doc! { "killSessions" => [&lsid] }).await;
+    eve.ok("admin", doc! { "endSessions" => [&lsid] }).await;
+    ann.ok(&db, more).await;
+}
+
+#[tokio::test]
+async fn a_retry_is_recognised_only_for_the_user_who_sent_the_write() {
+    let cluster = protected().await;
+    let db = spread_database(cluster, "retries").await;
+    let (mut ann, mut eve) =
+        (new_user(cluster, &db, "ann", &["readWrite"]).await, new_user(cluster, &db, "eve", &[]).await);
+    let write = doc! {
+        "findAndModify" => "c", "query" => doc! { "_id" => 1 }, "update" => doc! { "$set" => doc! { "secret" => 1 } },
+        "new" => true, "lsid" => doc! { "id" => Id::random() }, "txnNumber" => 1_i64,
+    };
+    ann.ok(&db, write.clone()).await;
+    assert_eq!(code(&eve.run(&db, write).await), Some(Code::UNAUTHORIZED));
+}
+
+#[tokio::test]
+async fn not_even_root_can_name_shardgates_database() {
+    let cluster = protected().await;
+    let (db, mut root) = (spread_database(cluster, "internal").await, cluster.raw().await);
+    let pipeline = |stage: &str| format!(r#"{{"aggregate": "c", "cursor": {{}}, "pipeline": [{stage}]}}"#);
+    for (on, command) in [
+        ("shardgate", r#"{"find": "identity"}"#.into()),
+        ("shardgate", r#"{"dropDatabase": 1}"#.into()),
+        (&db, pipeline(r#"{"$out": {"db": "shardgate", "coll": "fences"}}"#)),
+        (&db, pipeline(r#"{"$merge": {"into": {"db": "shardgate", "coll": "fences"}}}"#)),
+        (&db, r#"{"mapReduce": "c", "map": "function() { emit(1, 1) }", "reduce": "function() { return 1 }",
+                  "out": {"replace": "fences", "db": "shardgate"}}"#.into()),
+        ("admin", format!(r#"{{"renameCollection": "shardgate.identity", "to": "{db}.stolen"}}"#)),
+        ("admin", format!(r#"{{"renameCollection": "{db}.c", "to": "shardgate.planted"}}"#)),
+        ("admin", r#"{"shardCollection": "shardgate.identity", "key": {"_id": 1}}"#.into()),
+        ("admin", r#"{"dataSize": "shardgate.identity"}"#.into()),
+        ("admin", r#"{"bulkWrite": 1, "ops": [{"insert": 0, "document": {}}], "nsInfo": [{"ns": "shardgate.fences"}]}"#.into()),
+    ] {
+        let reply = root.run(on, json(&command)).await;
+        assert!(code(&reply).is_some(), "{command}: {reply}");
+    }
+    let smuggled =
+        root.run(&db, doc! { "explain" => doc! { "find" => "identity", "$db" => "shardgate" } }).await;
+    assert!(code(&smuggled).is_some() || !smuggled.to_string().contains("shardgate.identity"), "{smuggled}");
+    assert!(!root.ok("admin", doc! { "listDatabases" => 1 }).await.to_string().contains("shardgate"));
+}
+
+#[tokio::test]
+async fn no_password_is_shown_and_state_is_private() {
+    let server = protected_server(0).await;
+    let dir = scratch_dir("private").join("state");
+    let args = ["--dir", dir.to_str().unwrap(), "--shard", &server.uri(), "--slow-ms", "0"].map(String::from);
+    let mut proxy = Member::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), "serve", free_address(), &args);
+    proxy.access.auth = true;
+    proxy.ready().await;
+
+    let mut root = proxy.raw().await;
+    root.ok("app", create_user("ann", &["read"])).await;
+    let mut shown = Vec::new();
+    for (db, command) in [
+        ("app", create_user("ann", &["read"])),
+        ("app", doc! { "updateUser" => "ann", "pwd" => PASSWORD, "roles" => ["missing"] }),
+        ("admin", doc! { "addShard" => format!("mongodb://ann:{PASSWORD}@{}/", free_address()) }),
+        ("admin", doc! { "addShard" => format!("mongodb://ann:{PASSWORD}@:/") }),
+        ("admin", doc! { "listShards" => 1 }),
+        ("admin", doc! { "getCmdLineOpts" => 1 }),
+        ("admin", doc! { "getLog" => "global" }),
+        ("admin", doc! { "currentOp" => 1, "$all" => true }),
+        ("config", doc! { "find" => "shards" }),
+        ("config", doc! { "find" => "changelog" }),
+    ] {
+        shown.push(root.run(db, command).await.to_string());
+    }
+    shown.extend([proxy.metrics().await, proxy.log()]);
+    for text in shown {
+        assert!(!text.contains(PASSWORD) && !text.contains(ROOT_PASSWORD), "{text}");
+    }
+    assert_eq!(dir.metadata().unwrap().permissions().mode() & 0o077, 0);
+}
