@@ -15,6 +15,7 @@ use shardgate_protocol::{Error, Result};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tracing::warn;
 
 use crate::Options;
 use crate::error::{misconfigured, unreachable};
@@ -63,7 +64,15 @@ impl Tls {
         let mut loaded = self.loaded.lock();
         match &*loaded {
             Some((when, config)) if *when == modified => Ok(Arc::clone(config)),
-            _ => Ok(Arc::clone(&loaded.insert((modified, self.load()?.into())).1)),
+            earlier => {
+                // A file may be caught half written.
+                let kept = |error| earlier.as_ref().map(|(_, config)| Arc::clone(config)).ok_or(error);
+                let config = self.load().map(Arc::new).or_else(|error| {
+                    kept(error)
+                        .inspect(|_| warn!("cannot read the new TLS files for shards; keeping the old ones"))
+                })?;
+                Ok(Arc::clone(&loaded.insert((modified, config)).1))
+            }
         }
     }
 

@@ -109,7 +109,7 @@ async fn the_proxy_refuses_what_mongodb_refuses_and_allows_what_it_allows() {
 
     // MongoDB has no verdict on the rest, which are for administrators only.
     let mut ours: Vec<_> = samples(OURS).collect();
-    ours.iter().for_each(|(_, command)| drop(untried.remove(name(command))));
+    untried.retain(|listed| ours.iter().all(|(_, command)| name(command) != *listed));
     ours.extend(untried.into_iter().map(|name| ("admin", doc! { name => "secret.c" })));
     for (db, command) in ours {
         for (caller, reply) in callers().zip(proxy.verdicts(db, &command).await) {

@@ -43,6 +43,35 @@ async fn a_retry_is_recognised_only_for_the_user_who_sent_the_write() {
 }
 
 #[tokio::test]
+async fn a_view_lends_its_reader_nothing_but_its_own_rows() {
+    let cluster = protected().await;
+    let (db, mut root) = (spread_database(cluster, "views").await, cluster.raw().await);
+    root.ok(
+        &db,
+        json(r#"{"create": "odd", "viewOn": "c", "pipeline": [{"$match": {"_id": {"$mod": [2, 1]}}}]}"#),
+    )
+    .await;
+    let on_view = doc! { "resource" => doc! { "db" => &db, "collection" => "odd" }, "actions" => ["find"] };
+    root.ok(&db, doc! { "createRole" => "viewer", "privileges" => [on_view], "roles" => [0; 0] }).await;
+    let mut ann = new_user(cluster, &db, "ann", &["viewer"]).await;
+    assert_eq!(first_batch(&ann.ok(&db, doc! { "find" => "odd" }).await).len(), 5);
+    assert_eq!(code(&ann.run(&db, doc! { "find" => "c" }).await), Some(Code::UNAUTHORIZED));
+    for stage in [
+        r#"{"$unionWith": "c"}"#,
+        r#"{"$lookup": {"from": "c", "localField": "_id", "foreignField": "_id", "as": "x"}}"#,
+        r#"{"$facet": {"x": [{"$lookup": {"from": "odd", "as": "x", "pipeline": [{"$unionWith": "c"}]}}]}}"#,
+        r#"{"$graphLookup": {"from": "c", "startWith": 2, "connectFromField": "a", "connectToField": "_id", "as": "x"}}"#,
+        r#"{"$out": "copy"}"#,
+        r#"{"$merge": "c"}"#,
+    ] {
+        let reply = ann
+            .run(&db, json(&format!(r#"{{"aggregate": "odd", "cursor": {{}}, "pipeline": [{stage}]}}"#)))
+            .await;
+        assert_eq!(code(&reply), Some(Code::UNAUTHORIZED), "{stage}: {reply}");
+    }
+}
+
+#[tokio::test]
 async fn not_even_root_can_name_shardgates_database() {
     let cluster = protected().await;
     let (db, mut root) = (spread_database(cluster, "internal").await, cluster.raw().await);
