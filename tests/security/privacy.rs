@@ -43,6 +43,16 @@ async fn a_retry_is_recognised_only_for_the_user_who_sent_the_write() {
 }
 
 #[tokio::test]
+async fn a_refused_write_creates_no_database() {
+    let cluster = protected().await;
+    let mut eve = new_user(cluster, "squatters", "eve", &["readWrite"]).await;
+    for command in [doc! { "insert" => "c", "documents" => [doc! {}] }, doc! { "create" => "c" }] {
+        assert_eq!(code(&eve.run("Wanted", command).await), Some(Code::UNAUTHORIZED));
+    }
+    cluster.raw().await.ok("wanted", doc! { "create" => "c" }).await;
+}
+
+#[tokio::test]
 async fn a_view_lends_its_reader_nothing_but_its_own_rows() {
     let cluster = protected().await;
     let (db, mut root) = (spread_database(cluster, "views").await, cluster.raw().await);

@@ -57,8 +57,7 @@ async fn change(request: Arc<Request>) -> Result<Document> {
     let administers =
         |user: &super::User| ACTIONS.iter().any(|action| user.record().privileges.allow_somewhere(action));
     if !super::satisfies(&request, administers).await? {
-        let message = format!("not authorized on {} to execute command {}", request.db, request.spec.name);
-        return Err(Error::new(Code::UNAUTHORIZED, message));
+        return Err(super::unauthorized(&request));
     }
     let (token, state) = (Id::random(), &request.proxy.auth);
     let ((start, started), (ended, changed)) = (oneshot::channel(), watch::channel(None));

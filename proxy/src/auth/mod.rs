@@ -89,15 +89,28 @@ pub(crate) async fn require_on(request: &Request, resource: Resource<'_>, action
     if allows(request, resource, action).await? {
         return Ok(());
     }
-    let (db, name) = (&request.db, request.spec.name);
-    let message =
-        format!("not authorized on {db} to execute command {name}: it needs {action} on {resource}");
-    Err(Error::new(Code::UNAUTHORIZED, message))
+    let refusal = unauthorized(request);
+    Err(Error { message: format!("{refusal}: it needs {action} on {resource}"), ..refusal })
 }
 
 /// An error if the client has to log in first.
 pub(crate) async fn allows(request: &Request, resource: Resource<'_>, action: &str) -> Result<bool> {
     satisfies(request, |user| user.record().privileges.allow(resource, action)).await
+}
+
+/// A write lists its database in the catalog before any shard has checked the writer.
+pub(crate) async fn require_to_create(request: &Request, db: &str) -> Result<()> {
+    // A pipeline that writes also lists the database that it reads.
+    let mut actions = vec!["insert", "update", "remove", "createCollection", "createIndex", "enableSharding"];
+    actions.extend(request.spec.reads.then_some("find"));
+    let has_any =
+        |user: &User| actions.iter().any(|action| user.record().privileges.allow_within(db, action));
+    satisfies(request, has_any).await?.then_some(()).ok_or_else(|| unauthorized(request))
+}
+
+fn unauthorized(request: &Request) -> Error {
+    let message = format!("not authorized on {} to execute command {}", request.db, request.spec.name);
+    Error::new(Code::UNAUTHORIZED, message)
 }
 
 /// A privilege that was granted a moment ago counts, so a refusal is checked against the shards.

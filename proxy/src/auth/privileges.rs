@@ -46,6 +46,13 @@ impl Privileges {
         self.granting(action).any(|pattern| resource.matches(pattern))
     }
 
+    /// On the database or on any collection in it.
+    pub fn allow_within(&self, db: &str, action: &str) -> bool {
+        let reaches = |granted: &str| granted.is_empty() || granted == db;
+        self.granting(action)
+            .any(|pattern| pattern.flag("anyResource") || pattern.get_str("db").is_some_and(reaches))
+    }
+
     pub fn allow_somewhere(&self, action: &str) -> bool {
         self.granting(action).next().is_some()
     }

@@ -46,6 +46,9 @@ impl Request {
             if let Some(db) = touches.iter().map(Touch::db).filter(unplaced).find(wanted) {
                 drop(ticket);
                 // The boxes keep the rare paths out of every request's future.
+                if access == Access::Write {
+                    Box::pin(crate::auth::require_to_create(self, db)).await?;
+                }
                 Box::pin(databases::place(proxy, db, access)).await?;
                 looked_for.push(db.to_owned());
                 if let Some(transaction) = &self.transaction {
