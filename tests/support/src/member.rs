@@ -60,7 +60,7 @@ impl Member {
 
     pub async fn raw(&self) -> RawClient {
         self.process.show_log_on_failure();
-        RawClient::connect(&self.address).await.expect("the proxy is listening")
+        RawClient::connect_with(&self.address, self.access).await.expect("the proxy is listening")
     }
 
     /// The text of `/metrics`.

@@ -134,7 +134,7 @@ impl Mongod {
     }
 
     pub async fn raw(&self) -> RawClient {
-        RawClient::connect(&self.listen).await.expect("mongod is listening")
+        RawClient::connect_with(&self.listen, self.access).await.expect("mongod is listening")
     }
 
     /// Kills it if it is running, and starts it again with the same data and port.
