@@ -52,8 +52,12 @@ struct Survey {
 
 /// `None` for the first shard, whose users become the cluster's.
 async fn survey(cx: &Context, server: &Shard) -> Result<Option<Survey>> {
-    let shards = cx.catalog().shards.keys().map(|name| cx.shard(name)).collect::<Result<Vec<_>>>()?;
-    let Some(first) = shards.first() else { return Ok(None) };
+    let shards = super::living(cx).iter().map(|name| cx.shard(name)).collect::<Result<Vec<_>>>()?;
+    let first = match shards.first() {
+        Some(first) => first,
+        None if cx.catalog().shards.is_empty() => return Ok(None),
+        None => return Err(refusal("no shard is left to give it the cluster's users")),
+    };
     let protected = async |shard: &Shard| shard.primary().await.map(|it| it.requires_login() == Some(true));
     match (protected(first).await?, protected(server).await?) {
         (true, false) => {

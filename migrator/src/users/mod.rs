@@ -18,6 +18,7 @@ use plan::Subject;
 use stored::Accounts;
 
 use crate::context::Context;
+use crate::fence::is_dead;
 
 /// Carries out `{_changeUsers: token, command, name, $db}`, from the start or after a crash.
 pub(crate) async fn run(cx: &Context, operation: &Operation) -> Result<Document> {
@@ -52,10 +53,16 @@ pub(crate) async fn run(cx: &Context, operation: &Operation) -> Result<Document>
     Ok(doc! { "ok" => 1.0 })
 }
 
+/// Waiting for a shard that was declared dead would keep `removeShard` waiting too.
+fn living(cx: &Context) -> Vec<ShardName> {
+    let catalog = cx.catalog();
+    catalog.shards.keys().filter(|shard| !is_dead(&catalog, shard)).cloned().collect()
+}
+
 /// Proxies look users up on the first shard that answers, so the change starts there.
 async fn reachable_shard(cx: &Context) -> Result<ShardName> {
     let mut failure = Error::new(Code::SHARD_NOT_FOUND, "the cluster has no shard to keep users on");
-    for name in cx.catalog().shards.keys() {
+    for name in &living(cx) {
         match cx.shard(name)?.primary().await {
             Ok(_) => return Ok(name.clone()),
             Err(error) => failure = error,
@@ -105,10 +112,21 @@ async fn protect_own_account(
 /// Reachable shards get the change at once, and the others when they return.
 async fn spread(cx: &Context, source: &ShardName, subject: &Subject) -> Result<()> {
     let catalog = cx.catalog();
-    let read = || async { Accounts::read(&*cx.shard(source)?).await };
+    let read = || async {
+        if !living(cx).contains(source) {
+            return Err(Error::new(
+                Code::OPERATION_FAILED,
+                format!("shard {source} died; repeat the command"),
+            ));
+        }
+        Accounts::read(&*cx.shard(source)?).await
+    };
     let wanted = &outlast(cx, &format!("read the users of shard {source}"), read).await?;
     let copies = catalog.shards.keys().filter(|name| *name != source).map(|name| async move {
         let copy = || async {
+            if !living(cx).contains(name) {
+                return Ok(());
+            }
             let shard = cx.shard(name)?;
             let present = Accounts::read(&shard).await?;
             let own = shard.account().await?.map(|(db, user)| format!("{db}.{user}"));
