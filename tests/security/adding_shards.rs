@@ -51,7 +51,7 @@ async fn a_new_shard_gets_the_clusters_users_or_is_refused() {
 
 #[tokio::test]
 async fn an_open_cluster_refuses_a_protected_server() {
-    let (cluster, server) = tokio::join!(crate::overload::open(), protected_server(0));
+    let (cluster, server) = tokio::join!(cluster!().shards(1).start(), protected_server(0));
     let reply = cluster.raw().await.run("admin", doc! { "addShard" => server.uri() }).await;
     assert_refused(&reply, Code::OPERATION_FAILED, "requires authentication");
 }

@@ -127,7 +127,6 @@ pub fn assert_refused(reply: &Document, expected: Code, saying: &str) {
 
 /// Reads extended JSON.
 pub fn json(text: &str) -> Document {
-    let value: serde_json::Value =
-        serde_json::from_str(text).unwrap_or_else(|error| panic!("{text}: {error}"));
-    Document::from_bson(bson::Bson::try_from(value).unwrap().as_document().unwrap()).unwrap()
+    let parsed = serde_json::from_str(text).unwrap_or_else(|error| panic!("{text}: {error}"));
+    Document::from_bson(&parsed).unwrap()
 }

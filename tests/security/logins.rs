@@ -16,16 +16,19 @@ async fn drivers_log_in_with_either_mechanism_and_reach_every_shard() {
     let cluster = protected().await;
     let (db, address) = (spread_database(cluster, "mechanisms").await, &cluster.proxies[0].address);
     let mut root = cluster.raw().await;
-    root.ok(&db, create_user("new,=é", &["read"])).await;
+    root.ok(&db, create_user("odd,=é", &["read"])).await;
+    root.ok(&db, create_user("new", &["read"])).await;
     root.ok(&db, create_user("old", &["read"]).with("mechanisms", ["SCRAM-SHA-1"])).await;
     let uri = |user, options| format!("mongodb://{user}:{PASSWORD}@{address}/{db}{options}");
-    let odd = "new%2C%3D%C3%A9";
-    for uri in [uri(odd, ""), uri(odd, "?authMechanism=SCRAM-SHA-1"), uri("old", "")] {
+    for uri in [uri("new", ""), uri("new", "?authMechanism=SCRAM-SHA-1"), uri("old", "")] {
         let collection = connect(&uri).await.database(&db).collection::<bson::Document>("c");
         assert_eq!(collection.count_documents(bson::doc! {}).await.unwrap(), 10, "{uri}");
     }
     let script = "print(db.c.find().itcount(), db.runCommand({connectionStatus: 1}).authInfo.authenticatedUsers[0].user)";
-    assert_eq!(programs::output_of(programs::mongosh(&uri("old", ""), script)).await.trim(), "10 old");
+    assert_eq!(
+        programs::output_of(programs::mongosh(&uri("odd%2C%3D%C3%A9", ""), script)).await.trim(),
+        "10 odd,=é"
+    );
 }
 
 #[tokio::test]
