@@ -51,12 +51,12 @@ pub(super) async fn hand_over(request: &Request) -> Result<Document> {
         "maxTimeMS",
         "comment",
     ];
-    // The migrator must read just what the client's privileges were checked against.
-    if request.command.sequences.iter().any(|sequence| sequence.name != "indexes") {
-        return Err(Error::bad_value(format!("{} takes no such document sequence", request.spec.name)));
+    // The migrator runs it with Shardgate's account, so it must read the fields that were checked.
+    let mut seen = std::collections::HashSet::new();
+    if let Some(repeated) = request.body().iter().find(|field| !seen.insert(field.name)) {
+        return Err(crate::request::duplicate_field(request.spec.name, repeated.key()));
     }
-    let command = request.command.inlined().without(OF_THE_SESSION).finish();
-    submit(request, command.with("$db", &request.db)).await
+    submit(request, request.command.inlined().without(OF_THE_SESSION).finish()).await
 }
 
 /// Has the migrator carry out `command`, and returns its reply, `ok: 0` included. The caller must hold

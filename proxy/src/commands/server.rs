@@ -25,12 +25,12 @@ pub(super) const COMMANDS: &[Spec] = &[
     answers!("buildinfo", Needs::Nothing, build_info),
     answers!(
         "isdbgrid",
-        Needs::Nothing,
+        Needs::Login,
         |request| doc! { "isdbgrid" => 1, "hostname" => request.proxy.address, "ok" => 1.0 }
     ),
     answers!(
         "whatsmyuri",
-        Needs::Nothing,
+        Needs::Login,
         |request| doc! { "you" => request.client.peer.to_string(), "ok" => 1.0 }
     ),
     answers!("listCommands", Needs::Nothing, list_commands),

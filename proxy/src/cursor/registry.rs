@@ -105,7 +105,7 @@ impl Cursors {
         self.0.get(&id).map(|cursor| cursor.clone())
     }
 
-    pub(super) fn kill(&self, id: i64) {
+    pub fn kill(&self, id: i64) {
         if let Some((_, cursor)) = self.0.remove(&id) {
             cursor.killed.cancel();
         }

@@ -38,7 +38,7 @@ pub(super) async fn dispatch(
         Err(error) => Some(Err(error)),
     };
     client.working.store(false, Relaxed);
-    let outcome = outcome?;
+    let outcome = outcome?.and_then(|reply| keep_if_room(&request, reply));
     if !is_hello {
         observe(&request, &outcome);
     }
@@ -53,6 +53,9 @@ fn read(proxy: &Arc<Proxy>, client: &Arc<Client>, envelope: Envelope, command: C
             format!("Unsupported OP_QUERY command: {}. The client driver may require an upgrade.", spec.name);
         return Err(Error::new(Code::UNSUPPORTED_OP_QUERY_COMMAND, message));
     }
+    // Only writes look in document sequences, and a check of any other command must see all of it.
+    let is_batch = matches!(spec.name, "insert" | "update" | "delete" | "bulkWrite");
+    let command = if is_batch || command.sequences.is_empty() { command } else { command.inlined().into() };
     let mut request = Request::new(proxy.clone(), client.clone(), spec, command)?;
     request.unacknowledged = envelope.more_to_come;
     Ok(request)
@@ -111,6 +114,20 @@ fn writes_its_output(request: &Request) -> bool {
     let last_stage = || request.body().get_array("pipeline")?.docs().last();
     request.spec.name == "aggregate"
         && last_stage().is_some_and(|stage| stage.has("$out") || stage.has("$merge"))
+}
+
+/// Reads that were under way when the room filled up would otherwise all be held for slow clients.
+fn keep_if_room(request: &Request, reply: Document) -> Result<Document> {
+    let size = reply.as_bytes().len();
+    if size <= socket::SMALL_BYTES || !request.spec.reads || writes_its_output(request) {
+        return Ok(reply);
+    }
+    let Err(full) = socket::check_room(&request.proxy, size) else { return Ok(reply) };
+    // Its next batch would follow a gap.
+    if let Some(id) = reply.get_path("cursor.id").and_then(|id| id.as_i64()) {
+        request.proxy.cursors.kill(id);
+    }
+    Err(full)
 }
 
 fn finish(request: &Request, outcome: Result<Document>) -> Document {

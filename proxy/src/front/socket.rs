@@ -16,7 +16,7 @@ use crate::metrics::Limit;
 
 const BUFFER_BYTES: usize = 4096;
 /// A message up to this size is never refused for lack of room.
-const SMALL_BYTES: usize = 16 * 1024;
+pub(super) const SMALL_BYTES: usize = 16 * 1024;
 /// Enough of a message's start to answer it and to know its expanded size.
 const HEAD_BYTES: usize = 24;
 /// A client that sends or takes nothing of a message for this long loses its connection.

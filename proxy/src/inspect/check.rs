@@ -99,6 +99,7 @@ async fn authorize(request: &Request, needs: Needs) -> Result<()> {
     let is_old = request.proxy.gate.catalog().shards.values().any(|shard| shard.server_version[0] < 7);
     match auth::require(request, needs).await {
         Err(_) if is_old => auth::require(request, Needs::Cluster("addShard")).await,
+        Err(_) => auth::require(request, Needs::Cluster("checkMetadataConsistency")).await,
         outcome => outcome,
     }
 }

@@ -76,6 +76,8 @@ impl Request {
             let mismatch = |wanted| wrong_type(spec.name, name, wanted);
             let as_doc = || value.as_doc().ok_or_else(|| mismatch("an object"));
             match name {
+                // Privileges would be checked on one database, and the command run on the other.
+                "$db" if db.is_some() => return Err(duplicate_field(spec.name, name)),
                 "$db" => db = Some(value.as_str().ok_or_else(|| mismatch("a string"))?.to_owned()),
                 "lsid" => {
                     let id =
@@ -219,6 +221,10 @@ pub(crate) fn check_db(db: &str) -> Result<()> {
         return Err(Error::new(Code::ILLEGAL_OPERATION, "Can't use 'local' database through Shardgate"));
     }
     Namespace::check_db(db)
+}
+
+pub(crate) fn duplicate_field(command: &str, field: &str) -> Error {
+    Error::new(Code(40413), format!("BSON field '{command}.{field}' is a duplicate field"))
 }
 
 pub(crate) fn wrong_type(command: &str, field: &str, wanted: &str) -> Error {
