@@ -100,7 +100,9 @@ async fn the_proxy_refuses_what_mongodb_refuses_and_allows_what_it_allows() {
                     matches!(code(&ours), Some(Code::COMMAND_NOT_SUPPORTED | Code::COMMAND_NOT_FOUND));
                 if is_unauthorized(&theirs) && !is_unauthorized(&ours) && !by_name {
                     faults.push(format!("{caller} got past the checks of {command} on {db}: {ours}"));
-                } else if code(&theirs).is_none() && is_unauthorized(&ours) {
+                } else if is_unauthorized(&ours)
+                    && (code(&theirs).is_none() || caller == "administrator" && !is_unauthorized(&theirs))
+                {
                     faults.push(format!("{caller} was refused {command} on {db}: {ours}"));
                 }
             }

@@ -127,21 +127,19 @@ async fn clients_that_do_not_read_fill_a_fixed_room() {
             doc! { "insert" => "c", "documents" => [doc! { "_id" => 1, "text" => "x".repeat(15 << 20) }] },
         )
         .await;
-    let (before, mut idlers) = (resident_megabytes(&proxy).await, Vec::new());
-    for _ in 0..40 {
+    let mut idlers = Vec::new();
+    for _ in 0..12 {
         idlers.push(proxy.raw().await);
     }
     for idler in &mut idlers {
         idler.send(Default::default(), &doc! { "find" => "c", "$db" => &db }.into()).await.unwrap();
     }
     eventually("all are answered", || async {
-        proxy.metric("shardgate_requests_total", &["find"]).await >= 40.0
+        proxy.metric("shardgate_requests_total", &["find"]).await >= 12.0
     })
     .await;
-    let (held, grown) =
-        (proxy.metric("shardgate_buffered_bytes", &[]).await, resident_megabytes(&proxy).await - before);
-    println!("{held} bytes held, {grown} MB more resident");
-    assert!(held < f64::from(40 << 20), "{held}");
+    let held = proxy.metric("shardgate_buffered_bytes", &[]).await;
+    assert!(held <= f64::from(20 << 20), "{held}");
     assert_refused(&client.run(&db, find_id(1)).await, Code::TEMPORARILY_UNAVAILABLE, "buffered bytes");
     drop(idlers);
     eventually("the room is free", || async { proxy.metric("shardgate_buffered_bytes", &[]).await == 0.0 })

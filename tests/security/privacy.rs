@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use shardgate_protocol::{Code, Id, doc};
+use shardgate_protocol::{Code, Command, Id, doc};
 use shardgate_testkit::{Member, ROOT_PASSWORD, free_address, scratch_dir};
 
 use crate::fixture::*;
@@ -50,6 +50,23 @@ async fn a_refused_write_creates_no_database() {
         assert_eq!(code(&eve.run("Wanted", command).await), Some(Code::UNAUTHORIZED));
     }
     cluster.raw().await.ok("wanted", doc! { "create" => "c" }).await;
+}
+
+#[tokio::test]
+async fn what_is_checked_is_what_runs_with_shardgates_account() {
+    let cluster = protected().await;
+    let (ours, theirs) = (spread_database(cluster, "ours").await, spread_database(cluster, "theirs").await);
+    let mut eve = new_user(cluster, &ours, "eve", &["readWrite"]).await;
+    for (first, second) in [(&ours, &theirs), (&theirs, &ours)] {
+        let twice = doc! { "drop" => "c", "$db" => first, "$db" => second };
+        assert_refused(&eve.exchange(&twice.into()).await.unwrap(), Code(40413), "duplicate field");
+    }
+    let twice = doc! { "create" => "spy", "viewOn" => "c", "viewOn" => "system.profile" };
+    assert_refused(&eve.run(&ours, twice).await, Code(40413), "duplicate field");
+
+    let view = Command::from(doc! { "create" => "spy", "viewOn" => "c", "$db" => &ours });
+    let view = view.with_sequence("pipeline", vec![doc! { "$unionWith" => "system.profile" }]);
+    assert_eq!(code(&eve.exchange(&view).await.unwrap()), Some(Code::UNAUTHORIZED));
 }
 
 #[tokio::test]

@@ -170,6 +170,8 @@ admin {"addShardToZone": "gone", "zone": "z"}
 admin {"removeShardFromZone": "gone", "zone": "z"}
 admin {"updateZoneKeyRange": "app.c", "min": {"_id": 1}, "max": {"_id": 2}, "zone": "gone"}
 admin {"flushRouterConfig": 1}
+admin {"checkMetadataConsistency": 1}
+app {"checkMetadataConsistency": "c"}
 admin {"getShardMap": 1}
 admin {"getShardVersion": "app.c"}
 admin {"connPoolStats": 1}
