@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardgate_protocol::index::{Holder, IndexSpec, Term, has_text, root};
 use shardgate_protocol::{
-    Array, Builder, Code, Doc, Document, Error, INTERNAL_DB, KeyPattern, Namespace, Result, doc,
+    Array, Builder, Code, Document, Error, INTERNAL_DB, KeyPattern, Namespace, Result, doc,
 };
 
 use crate::records::durable;
@@ -162,18 +162,24 @@ impl Terms<'_> {
     }
 }
 
-/// Runs `find` before and after making the shard's past durable, and returns both results: a
-/// document appears twice if it changed in between. What neither shows can't come back.
+/// Runs `find`, and returns once no crash or election can take back what it saw or missed.
 pub async fn read_lasting(shard: &Shard, find: Document) -> Result<Vec<Document>> {
     let server = shard.primary().await?;
-    let mut found = Cursor::open(server.clone(), find.clone()).await?.collect().await?;
+    let reign = || async {
+        let hello = server.run(doc! { "hello" => 1, "$db" => "admin" }).await?;
+        let process = hello.get_path("topologyVersion.processId");
+        Ok::<_, Error>(doc! { "process" => process, "election" => hello.get("electionId") })
+    };
+    let began_in = reign().await?;
+    let found = Cursor::open(server.clone(), find).await?.collect().await?;
     // A write that changes nothing still waits for its write concern.
-    let nothing = [doc! { "q" => doc! { "_id" => Doc::EMPTY }, "limit" => 1 }];
+    let nothing = [doc! { "q" => doc! { "_id" => 0 }, "limit" => 1 }];
     let flush =
         doc! { "delete" => "none", "deletes" => nothing, "writeConcern" => durable(), "$db" => INTERNAL_DB };
     Error::check_write(server.run(flush).await?.doc())?;
-    let earlier: HashSet<Document> = found.iter().cloned().collect();
-    let again = Cursor::open(server, find).await?.collect().await?;
-    found.extend(again.into_iter().filter(|document| !earlier.contains(document)));
+    if reign().await? != began_in {
+        let message = format!("shard {} has restarted or changed its primary", shard.name());
+        return Err(Error::new(Code::HOST_UNREACHABLE, message));
+    }
     Ok(found)
 }

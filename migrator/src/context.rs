@@ -32,6 +32,7 @@ pub(crate) struct Shared {
     pub metrics: Arc<Metrics>,
     pub board: Board,
     pub locks: Locks,
+    pub load: crate::load::Load,
     pub balancer: Arc<Balancer>,
     /// Whether the catalog is known to be as new as every shard. No data is touched before.
     pub verified: watch::Sender<bool>,
@@ -52,6 +53,7 @@ impl Context {
             metrics,
             board: Board::default(),
             locks: Locks::default(),
+            load: Default::default(),
             balancer,
             verified: watch::Sender::new(false),
             tasks: TaskTracker::new(),

@@ -7,6 +7,8 @@ mod balancer;
 mod check;
 mod context;
 mod fence;
+mod index;
+mod load;
 mod locks;
 mod metrics;
 mod mover;
@@ -126,6 +128,8 @@ async fn take_over(cx: Context) {
     cx.spawn(fence::revive(cx.clone()));
     cx.spawn(operations::run(cx.clone()));
     cx.spawn(balancer::run(cx.clone()));
+    cx.spawn(index::run(cx.clone()));
+    cx.spawn(load::run(cx.clone()));
 }
 
 async fn answer(cx: Context, mut questions: Questions) {
@@ -148,6 +152,10 @@ async fn reply(cx: &Context, command: Document) -> Document {
             check::answer(cx, &command).await.unwrap_or_else(|error| error.to_reply())
         }
         Some("directClients") => check::direct::report(cx).await,
+        Some("checkGlobalIndexes") => {
+            index::check(cx, &command).await.unwrap_or_else(|error| error.to_reply())
+        }
+        Some("loadStatus") => cx.load.report(),
         Some("moveStatus") => status::report(cx),
         Some("changeKey") => mover::change_key(cx, &command).await.unwrap_or_else(|error| error.to_reply()),
         _ => cx.balancer.answer(cx, command).await,

@@ -5,6 +5,8 @@ use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, 
 use shardgate_protocol::{Error, Result};
 
 pub(crate) struct Metrics {
+    pub indexes: crate::index::Metrics,
+    pub load: crate::load::Metrics,
     pub active: IntGauge,
     pub fenced_members: IntCounter,
     pub blockers: IntGauge,
@@ -39,6 +41,8 @@ impl Metrics {
         let hold_seconds = HistogramOpts::from(opts("hold_duration_seconds", "How long holds stood."))
             .buckets(prometheus::exponential_buckets(0.002, 2.0, 13)?);
         Ok(Metrics {
+            indexes: crate::index::Metrics::new(registry)?,
+            load: crate::load::Metrics::new(registry)?,
             active: gauge("migrator_active", "1 on the migrator that may touch data, else 0.")?,
             fenced_members: counter("fenced_members_total", "Silent members that this migrator has fenced.")?,
             blockers: gauge(
@@ -72,6 +76,6 @@ impl Metrics {
     }
 }
 
-fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: M) -> prometheus::Result<M> {
+pub(crate) fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: M) -> prometheus::Result<M> {
     registry.register(Box::new(metric.clone())).map(|()| metric)
 }

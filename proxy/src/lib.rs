@@ -14,7 +14,9 @@ mod cursor;
 mod databases;
 mod front;
 mod gate;
+mod index;
 mod inspect;
+mod load;
 mod member;
 mod metrics;
 mod options;
@@ -80,6 +82,8 @@ async fn join_and_serve(
             floors: Default::default(),
             point_reads: Default::default(),
             writes: Default::default(),
+            indexes: Default::default(),
+            load: Default::default(),
             pipelines: Default::default(),
             auth: Default::default(),
             traffic: Default::default(),
@@ -120,6 +124,8 @@ struct Proxy {
     floors: request::Floors,
     point_reads: read::PointReads,
     writes: write::State,
+    indexes: index::State,
+    load: load::Sampler,
     pipelines: aggregate::State,
     auth: auth::State,
     traffic: advice::Traffic,

@@ -59,6 +59,7 @@ pub(crate) async fn serve(proxy: &Arc<Proxy>, mut questions: Questions) {
         () = answer_all => {}
         () = follow(proxy) => {}
         () = sweep(proxy) => {}
+        () = crate::index::settle(proxy) => {}
         () = aggregate::sweep(proxy) => {}
         _ = proxy.backends.fenced() => {}
         _ = proxy.membership.removed() => {}
@@ -135,6 +136,10 @@ async fn run(proxy: &Arc<Proxy>, command: Doc<'_>) -> Result<Document> {
         "runUserCommand" => crate::auth::run_for_migrator(proxy, command).await,
         "traffic" => proxy.traffic.report(command),
         "firstReply" => Ok(proxy.writes.sessions.answer(command)),
+        "indexLease" | "drainIndex" => crate::index::answer(proxy, command).await,
+        "loadSamples" => {
+            Ok(proxy.load.report(Duration::from_millis(command.get_i64("loadSamples").unwrap_or(0) as u64)))
+        }
         "clients" => Ok(proxy.clients.summary(proxy)),
         other => Err(Error::unsupported(format!("the member command '{other}'"))),
     }

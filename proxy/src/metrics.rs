@@ -31,6 +31,7 @@ pub(crate) struct Metrics {
     pub coalesced: IntCounter,
     pub logins: IntCounter,
     pub failed_logins: IntCounter,
+    pub indexes: crate::index::Metrics,
     refused: IntCounterVec,
 }
 
@@ -102,6 +103,7 @@ impl Metrics {
             logins: logins.with_label_values(&["accepted"]),
             failed_logins: logins.with_label_values(&["refused"]),
             coalesced: register(registry, IntCounter::new("shardgate_coalesced_requests_total", coalesced)),
+            indexes: crate::index::Metrics::new(registry),
             refused,
         }
     }

@@ -1,9 +1,11 @@
 //! Global indexes. Each one's entries are a collection of their own, keyed by `_id`.
 
+use std::collections::{BTreeMap, HashSet};
+
 use serde::{Deserialize, Serialize};
 use shardgate_protocol::index::{Holder, IndexSpec, Term};
 use shardgate_protocol::{
-    Code, Error, INTERNAL_DB, Id, Key, KeyPattern, KeyRange, KeySet, Namespace, Result, doc,
+    Code, Document, Error, INTERNAL_DB, Id, Key, KeyPattern, KeyRange, KeySet, Namespace, Result, doc,
 };
 
 use super::{Catalog, Chunk, Collection, ShardName};
@@ -20,6 +22,17 @@ pub struct GlobalIndex {
     /// and the collection's chunks stay where they are.
     pub ready: bool,
     pub entries: Namespace,
+    pub progress: Progress,
+}
+
+/// How far a build has come. It reads the shards by name, and each one's documents by `_id`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The shard and the `{_id: value}` to go on from.
+    pub next: Option<(ShardName, Document)>,
+    pub scanned: u64,
+    /// An estimate.
+    pub total: u64,
 }
 
 /// Which `_id`s are kept unique across shards, where the shard key doesn't see to it.
@@ -39,6 +52,11 @@ pub enum IndexChange {
         id: Id,
         spec: IndexSpec,
         declared_global: bool,
+    },
+    Progress {
+        namespace: Namespace,
+        id: Id,
+        progress: Progress,
     },
     Ready {
         namespace: Namespace,
@@ -64,10 +82,15 @@ impl GlobalIndex {
     }
 }
 
+/// Whether a collection of this name holds a global index's entries.
+pub fn is_entries(namespace: &Namespace) -> bool {
+    namespace.db() == INTERNAL_DB && namespace.collection().starts_with(ENTRIES_PREFIX)
+}
+
 impl Collection {
     /// Whether this holds a global index's entries.
     pub fn is_entries(&self) -> bool {
-        self.namespace.db() == INTERNAL_DB && self.namespace.collection().starts_with(ENTRIES_PREFIX)
+        is_entries(&self.namespace)
     }
 
     pub fn index_named(&self, name: &str) -> Option<&GlobalIndex> {
@@ -78,9 +101,15 @@ impl Collection {
         self.indexes.iter().any(|index| !index.ready)
     }
 
-    /// The keys that `holder`'s document can have.
-    pub fn keys_of(holder: &Holder) -> KeySet {
-        KeySet::point(holder.key.order().into())
+    /// The holders whose documents each shard may own.
+    pub fn by_shard(&self, holders: impl IntoIterator<Item = Holder>) -> BTreeMap<ShardName, Vec<Holder>> {
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for holder in holders {
+            for shard in self.chunks.owners_of(&KeySet::point(holder.key.order().into())) {
+                groups.entry(shard).or_default().push(holder.clone());
+            }
+        }
+        groups
     }
 
     /// Whether a document that was found on `shard` counts, rather than being a hidden copy.
@@ -98,7 +127,7 @@ impl Catalog {
     /// Collections of entries whose index is gone.
     pub fn abandoned_entries(&self) -> Vec<Namespace> {
         let indexes = self.collections.values().flat_map(|collection| &collection.indexes);
-        let used: std::collections::HashSet<_> = indexes.map(|index| &index.entries).collect();
+        let used: HashSet<_> = indexes.map(|index| &index.entries).collect();
         let all = self.collections.values().filter(|collection| collection.is_entries());
         all.map(|collection| collection.namespace.clone()).filter(|name| !used.contains(name)).collect()
     }
@@ -117,16 +146,19 @@ impl IndexChange {
                     spec: spec.clone(),
                     declared_global: *declared_global,
                     ready: false,
+                    progress: Progress::default(),
                     entries: Namespace::new(INTERNAL_DB, &format!("{ENTRIES_PREFIX}{id}")),
                 };
                 let entries = spread(catalog, &index)?;
                 catalog.collections.insert(index.entries.clone(), entries.into());
                 catalog.collection_mut(namespace)?.indexes.push(index);
             }
+            IndexChange::Progress { namespace, id, progress } => {
+                index_mut(catalog, namespace, *id)?.progress = progress.clone();
+            }
             IndexChange::Ready { namespace, id } => {
-                let indexes = &mut catalog.collection_mut(namespace)?.indexes;
-                let index = indexes.iter_mut().find(|index| index.id == *id);
-                index.ok_or_else(|| Error::new(Code::INDEX_NOT_FOUND, "the index was dropped"))?.ready = true;
+                let index = index_mut(catalog, namespace, *id)?;
+                (index.ready, index.progress) = (true, Progress::default());
             }
             IndexChange::Remove { namespace, id } => {
                 if let Ok(collection) = catalog.collection_mut(namespace) {
@@ -139,6 +171,11 @@ impl IndexChange {
         }
         Ok(())
     }
+}
+
+fn index_mut<'a>(catalog: &'a mut Catalog, namespace: &Namespace, id: Id) -> Result<&'a mut GlobalIndex> {
+    let index = catalog.collection_mut(namespace)?.indexes.iter_mut().find(|index| index.id == id);
+    index.ok_or_else(|| Error::new(Code::INDEX_NOT_FOUND, "the index was dropped"))
 }
 
 /// An equal share of the terms for each shard that takes data.

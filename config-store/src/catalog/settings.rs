@@ -19,6 +19,7 @@ pub struct Settings {
     /// The most that one move may copy in a second.
     pub move_bytes_per_second: Option<u64>,
     pub balance_by_load_off: bool,
+    pub least_busy_rate: Option<u32>,
     pub chunk_megabytes: Option<u32>,
     pub auto_merge_off: bool,
 }
@@ -55,6 +56,11 @@ impl Window {
 }
 
 impl Settings {
+    /// A shard that serves no more requests a second than this is not busy, whatever the others do.
+    pub fn least_busy_rate(&self) -> f64 {
+        self.least_busy_rate.unwrap_or(200).into()
+    }
+
     /// The size past which the collection's chunks are split.
     pub fn chunk_bytes(&self, collection: &Collection) -> u64 {
         let megabytes = collection.balancing.chunk_megabytes.or(self.chunk_megabytes);
@@ -88,6 +94,11 @@ impl Settings {
         };
         self.balancer_stopped = boolean(fields, "stopped")? == Some(true) || off;
         self.balance_by_load_off = boolean(fields, "byLoad")? == Some(false);
+        let count = |value: Value<'_>| {
+            let count = value.as_i64().and_then(|count| u32::try_from(count).ok());
+            count.ok_or_else(|| invalid("minRequestsPerSecond must be a whole number, 0 or more"))
+        };
+        self.least_busy_rate = fields.get("minRequestsPerSecond").map(count).transpose()?;
         let bad_window = || invalid("activeWindow needs a start and a different stop, each as \"HH:MM\"");
         self.window = fields.get("activeWindow").map(|it| window(it).ok_or_else(bad_window)).transpose()?;
         let rate = |value: Value<'_>| {

@@ -96,7 +96,7 @@ impl<'a> Gauge<'a> {
     }
 }
 
-pub(super) fn is_up(cx: &Context, shard: &ShardName) -> bool {
+pub(crate) fn is_up(cx: &Context, shard: &ShardName) -> bool {
     cx.shard(shard).is_ok_and(|shard| shard.selected(&ReadPreference::PRIMARY).is_some())
 }
 

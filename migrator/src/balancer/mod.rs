@@ -24,7 +24,7 @@ use shardgate_config_store::catalog::{
 use shardgate_protocol::{Document, Error, Id, KeyRange, Namespace, Result, doc};
 use tokio::sync::oneshot;
 
-pub(crate) use self::gauge::Gauge;
+pub(crate) use self::gauge::{Gauge, is_up};
 use self::metrics::Metrics;
 use crate::context::Context;
 

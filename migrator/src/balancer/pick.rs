@@ -18,7 +18,9 @@ pub(super) async fn pick(
     zone: &[KeyRange],
     transfer: &Transfer,
 ) -> Result<Option<KeyRange>> {
-    let mut stretches = stretches(collection, zone, &transfer.from);
+    // Evening out bytes must not undo a move that spread load.
+    let is_pinned = |range: &KeyRange| transfer.limit.is_some() && cx.load.is_pinned(collection, range);
+    let mut stretches = stretches(collection, zone, &transfer.from, is_pinned);
     let count = stretches.len();
     stretches.retain(|range| {
         let is_stranded =
@@ -38,11 +40,18 @@ pub(super) async fn pick(
 }
 
 /// The owner's unbroken stretches. A jumbo chunk is one by itself.
-fn stretches(collection: &Collection, zone: &[KeyRange], owner: &ShardName) -> Vec<KeyRange> {
+fn stretches(
+    collection: &Collection,
+    zone: &[KeyRange],
+    owner: &ShardName,
+    is_pinned: impl Fn(&KeyRange) -> bool,
+) -> Vec<KeyRange> {
     let mut found = Vec::new();
     for range in zone {
-        let chunks: Vec<&Chunk> = collection.chunks.overlapping(range).collect();
-        let runs = chunks.chunk_by(|a, b| a.owner == b.owner && !a.jumbo && !b.jumbo);
+        let chunks: Vec<&Chunk> =
+            collection.chunks.overlapping(range).filter(|it| !is_pinned(&it.range)).collect();
+        let runs =
+            chunks.chunk_by(|a, b| a.owner == b.owner && a.range.max == b.range.min && !a.jumbo && !b.jumbo);
         found.extend(runs.filter(|run| run[0].owner == *owner).filter_map(|run| {
             KeyRange { min: run[0].range.min.clone(), max: run[run.len() - 1].range.max.clone() }
                 .intersection(range)

@@ -160,7 +160,8 @@ async fn scan(
         let parts = resize(cx, namespace, &gauge, chunk, bytes, layout.chunk_bytes).await?;
         let share = bytes / parts.len().max(1) as u64;
         remembered.extend(parts.into_iter().map(|part| (part, Seen::new(share))));
-        let stands_apart = layout.zone_bounds.binary_search(&chunk.range.min).is_ok();
+        let stands_apart = layout.zone_bounds.binary_search(&chunk.range.min).is_ok()
+            || cx.load.is_pinned(collection, &chunk.range);
         pieces.push(Piece { chunk, bytes, peak, is_old: since.elapsed() > OLD_AFTER, stands_apart });
     }
     *seen = remembered;

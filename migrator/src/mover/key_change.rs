@@ -32,6 +32,9 @@ struct Request {
     before: Document,
     after: Document,
     validate: bool,
+    /// The proxy that has claimed the new document's terms, and in which global indexes.
+    member: Option<Id>,
+    indexes: Vec<Id>,
 }
 
 /// Answers `{changeKey, attempt, from, before, after}` with whether the change was committed.
@@ -47,6 +50,13 @@ pub(crate) async fn change_key(cx: &Context, command: &Document) -> Result<Docum
         before: document("before")?,
         after: document("after")?,
         validate: !command.flag("bypassDocumentValidation"),
+        member: command.get("member").and_then(Id::from_value),
+        indexes: command
+            .get_array("indexes")
+            .unwrap_or_default()
+            .values()
+            .filter_map(Id::from_value)
+            .collect(),
     };
     let committed = cx.detached(run(cx.clone(), request)).await?;
     Ok(doc! { "committed" => committed, "ok" => 1.0 })
@@ -102,6 +112,9 @@ async fn change(cx: &Context, request: &Request, Plan { key, old, new, scopes }:
     let collection = Arc::clone(cx.catalog().collection(namespace)?);
     let to = collection.chunks.find(new.min.order()).owner.clone();
     if collection.key != key || collection.chunks.find(old.min.order()).owner != *from || to == *from {
+        return Ok(false);
+    }
+    if !collection.indexes.iter().all(|index| index.ready && request.indexes.contains(&index.id)) {
         return Ok(false);
     }
     let hide = |shard: &ShardName, range, document: &Document| Hidden {
@@ -206,6 +219,11 @@ impl KeyChange<'_> {
     }
 
     async fn seal(&mut self) -> Result<()> {
+        // Claims lapse with their member. If it leaves later than this, whoever takes one meets the hold.
+        let has_left = |member| !self.cx.catalog().members.contains_key(&member);
+        if !self.request.indexes.is_empty() && self.request.member.is_none_or(has_left) {
+            return Err(Error::new(Code::WRITE_CONFLICT, "the proxy that asked has left"));
+        }
         self.check_unchanged().await?;
         try_join!(self.carrier.carry(&self.donor.shard, &self.recipient.shard), self.donor.prove_primary())?;
         self.donor.confirm().await

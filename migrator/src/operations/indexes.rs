@@ -1,32 +1,25 @@
 //! `createIndexes`, `dropIndexes` and `collMod` on every copy of a collection.
 
 use futures::future::join_all;
-use shardgate_config_store::catalog::Collection;
+use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Builder, Code, Doc, Document, Error, KeyPattern, Namespace, Result, Value, doc};
 
 use super::copies::{Copy, apply, check_uuid, except, insist, not_found, survey};
-use super::key_rules::{is_enforceable, is_same_pattern, key_index, makes_unique, unenforceable};
-use super::{Job, Outcome, views};
+use super::key_rules::{is_enforceable, is_same_pattern, key_index, makes_unique};
+use super::{Job, Outcome, scope_of, views};
 use crate::context::Context;
+use crate::index::{self, Requested};
 
 /// Builds the indexes everywhere or, as one `mongod` would, not at all.
 pub(super) async fn create(job: &Job) -> Result<Outcome> {
     let (cx, namespace, catalog) = (&job.cx, job.namespace()?, job.cx.catalog());
     let copies = copies_of(job, &namespace).await?;
-    if copies.is_empty() {
+    let sharded = catalog.sharded(&namespace).ok();
+    let requested = Requested::read(sharded.map(|it| &**it), &job.operation.command)?;
+    let Some(first) = copies.first() else {
         // It was dropped while this waited for its lock, so the command creates it anew.
-        return apply(cx, catalog.primary(namespace.db())?, job.operation.command.clone())
-            .await
-            .map(Outcome::ok);
-    }
-    if let Ok(collection) = catalog.sharded(&namespace) {
-        for spec in job.command().get_array("indexes").unwrap_or_default().docs() {
-            let inherits = spec.get_doc("collation").is_none();
-            let spec =
-                if inherits { spec.with("collation", &collection.collation) } else { spec.to_document() };
-            check_unique(Code::CANNOT_CREATE_INDEX, collection, spec.doc())?;
-        }
-    }
+        return apply(cx, catalog.primary(namespace.db())?, requested.local).await.map(Outcome::ok);
+    };
     let before = match job.inherited() {
         Some(state) => state.to_document(),
         None => {
@@ -39,7 +32,20 @@ pub(super) async fn create(job: &Job) -> Result<Outcome> {
             before
         }
     };
-    let verdicts = on_each(job, &copies, &job.operation.command).await;
+    let had = before.get_array(first.shard.as_str()).unwrap_or_default();
+    let is_local = |name: &str| sharded.is_none_or(|collection| collection.index_named(name).is_none());
+    requested.check_against(|name| is_local(name) && had.values().any(|had| had.as_str() == Some(name)))?;
+    let mut verdicts = on_each(job, &copies, &requested.local).await;
+    if let Some(collection) = sharded.filter(|_| verdicts.iter().all(Result::is_ok)) {
+        let build = async {
+            let listed =
+                cx.persist(&format!("list indexes on shard {}", first.shard), || first.indexes(cx)).await;
+            index::complete(cx, &namespace, requested.additions(collection, &listed)?).await
+        };
+        if let Err(error) = build.await {
+            verdicts.fill(Err(error));
+        }
+    }
     if verdicts.iter().any(Result::is_err) {
         for copy in &copies {
             let Some(kept) = before.get_array(copy.shard.as_str()) else { continue };
@@ -65,6 +71,12 @@ pub(super) async fn drop(job: &Job) -> Result<Outcome> {
     };
     let doomed = state.get_array("names").unwrap_or_default();
     let is_doomed = |name: &str| doomed.values().any(|doomed| doomed.as_str() == Some(name));
+    let removal =
+        cx.catalog().collections.get(&namespace).map(|collection| index::removal(collection, is_doomed));
+    if let Some(removal) = removal.filter(|changes| !changes.is_empty()) {
+        cx.propose(removal).await?;
+        job.outwait(&scope_of(&namespace), WaitsFor::Nothing).await?;
+    }
     for copy in &copies {
         insist(cx, &copy.shard, "drop an index", || drop_where(cx, copy, is_doomed)).await;
     }
@@ -89,7 +101,14 @@ pub(super) async fn modify(job: &Job) -> Result<Outcome> {
         if let Some(place) = indexes.iter().position(|index| is_called(index.doc(), which)) {
             let index = indexes.remove(place);
             let unique = change.flag("unique") || change.flag("prepareUnique");
-            check_unique(Code::INVALID_OPTIONS, collection, index.with("unique", unique).doc())?;
+            let is_global = index.get_str("name").and_then(|name| collection.index_named(name));
+            let is_global = is_global.is_some_and(|global| global.spec.unique);
+            if !is_enforceable(&collection.key, index.with("unique", unique).doc())
+                || (is_global && change.has("forceNonUnique"))
+            {
+                let what = "changing whether an index is unique across shards; drop it and create it again";
+                return Err(Error { code: Code::INVALID_OPTIONS, ..Error::unsupported(what) });
+            }
             if change.flag("hidden") && key_index(&collection.key, first, &indexes).is_none() {
                 return Err(Error::new(
                     Code::INVALID_OPTIONS,
@@ -109,14 +128,6 @@ pub(super) async fn modify(job: &Job) -> Result<Outcome> {
     let mut verdicts = vec![Ok(apply(cx, &first.shard, addressed(first, command)).await?)];
     verdicts.extend(on_each(job, others, command).await);
     Ok(combine(job, &copies, verdicts))
-}
-
-fn check_unique(code: Code, collection: &Collection, spec: Doc<'_>) -> Result<()> {
-    if is_enforceable(&collection.key, spec) {
-        Ok(())
-    } else {
-        Err(unenforceable(code, &collection.key, spec))
-    }
 }
 
 /// An operation that a predecessor may have half done can't give up on a shard that is down.

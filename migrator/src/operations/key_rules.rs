@@ -7,21 +7,12 @@ use crate::context::Context;
 use crate::mover::KeyIndex;
 
 /// Whether each shard alone can keep the index unique, because equal entries have equal shard keys.
-/// As on `mongos`, `_id` is let through, and is unique on each shard only.
-pub(super) fn is_enforceable(key: &KeyPattern, index: Doc<'_>) -> bool {
+/// Any other needs a global index. `_id` has a rule of its own.
+pub(crate) fn is_enforceable(key: &KeyPattern, index: Doc<'_>) -> bool {
     let fields = Vec::from_iter(index.get_doc("key").unwrap_or_default().iter().map(|field| field.key()));
     let wanted = Vec::from_iter(key.fields().iter().map(|field| &*field.path));
     let is_unique = index.flag("unique") || index.flag("prepareUnique");
     !is_unique || fields == ["_id"] || (fields.starts_with(&wanted) && !is_collated(index))
-}
-
-pub(super) fn unenforceable(code: Code, key: &KeyPattern, index: Doc<'_>) -> Error {
-    let message = format!(
-        "the unique index {} can't be enforced under shard key {key}: it must start with the key's fields \
-         and have the simple collation",
-        index.get_doc("key").unwrap_or_default()
-    );
-    Error::new(code, message)
 }
 
 /// The index through which ranges of `key` would be scanned.
@@ -34,8 +25,9 @@ pub(super) fn key_index(key: &KeyPattern, copy: &Copy, indexes: &[Document]) -> 
 /// on an empty copy, or beside an index in the declared directions.
 pub(super) async fn prepare(cx: &Context, copy: &Copy, key: &KeyPattern, unique: bool) -> Result<()> {
     let mut indexes = copy.indexes(cx).await?;
-    if let Some(index) = indexes.iter().find(|index| !is_enforceable(key, index.doc())) {
-        return Err(unenforceable(Code::INVALID_OPTIONS, key, index.doc()));
+    for index in indexes.iter().filter(|index| !is_enforceable(key, index.doc())) {
+        crate::index::parse_global(index.doc())
+            .map_err(|error| Error { code: Code::INVALID_OPTIONS, ..error })?;
     }
     let by_id = matches!(key.fields(), [field] if field.path == "_id" && !field.hashed);
     if by_id && copy.collation().is_some() {

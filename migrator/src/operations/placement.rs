@@ -35,6 +35,7 @@ pub(super) async fn unshard(job: &Job) -> Result<Outcome> {
     let to = &catalog.recipient(to)?.name;
     gather(job, collection, to).await?;
     if !collection.unsplittable {
+        crate::index::localise(&job.cx, &namespace).await?;
         let rekey = CollectionChange::Rekey {
             namespace: namespace.clone(),
             key: by_id(),

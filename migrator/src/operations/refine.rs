@@ -24,6 +24,7 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
         // Once the hold stands, the change must not fail.
         catalog.apply(&change)?;
         check(job, collection, &key).await?;
+        crate::index::adopt(&job.cx, &namespace, &key).await?;
         // Until the switch, a write may still put an array in one of the new fields.
         let is_ready = || async { check(job, collection, &key).await.map(|()| true) };
         job.switch(&Scope::Collection(namespace.clone()), catalog.primary(namespace.db())?, change, is_ready)

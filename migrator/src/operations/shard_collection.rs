@@ -3,7 +3,9 @@
 //! The collection is listed first and checked afterwards: only once every proxy enforces the key, and
 //! sends its DDL here, does a check stay true.
 
-use shardgate_config_store::catalog::{Change, Collection, CollectionChange, ShardName, ZoneChange};
+use shardgate_config_store::catalog::{
+    Change, Collection, CollectionChange, IndexChange, ShardName, ZoneChange,
+};
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Error, Id, KeyPattern, Namespace, Result, doc};
 
@@ -11,6 +13,7 @@ use super::copies::{Copy, apply_once, check_uuid, except};
 use super::key_rules::{is_same_pattern, prepare};
 use super::placement::by_id;
 use super::{Job, Outcome, first_chunks, scope_of, views};
+use crate::index;
 use crate::mover::is_transient;
 
 struct Wanted {
@@ -52,7 +55,11 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
                 verdict => Ok(verdict),
             }
         };
-        match cx.persist(&format!("check {namespace} on shard {owner}"), check).await {
+        let adopt = async {
+            let is_empty = cx.persist(&format!("check {namespace} on shard {owner}"), check).await?;
+            index::adopt(cx, namespace, key).await.map(|()| is_empty)
+        };
+        match adopt.await {
             Ok(true) => first_chunks::spread(cx, &collection, owner).await?,
             Ok(false) => {}
             Err(error) => return Ok(Outcome::failed(&error).and(undo(namespace, was_placed))),
@@ -90,9 +97,11 @@ async fn list(job: &Job, Wanted { namespace, key, unique }: &Wanted) -> Result<b
     let shown = Copy::find(cx, primary, namespace).await?;
     check_uuid(job.command().get("collectionUUID"), namespace, shown.as_slice())?;
 
+    let rule = index::unique_id(job.command())?;
     let listing = |collation| -> Vec<Change> {
         let (namespace, key, unique) = (namespace.clone(), key.clone(), *unique);
         let fit = ZoneChange::Fit(namespace.clone());
+        let ids = IndexChange::SetUniqueId { namespace: namespace.clone(), rule };
         let change = match placed {
             Some(_) => CollectionChange::Rekey { namespace, key, unique, unsplittable: false },
             None => {
@@ -100,7 +109,7 @@ async fn list(job: &Job, Wanted { namespace, key, unique }: &Wanted) -> Result<b
                 CollectionChange::Create(Box::new(Collection { unique, collation, ..collection }))
             }
         };
-        vec![change.into(), fit.into()]
+        vec![change.into(), fit.into(), ids.into()]
     };
     // Whatever the catalog would refuse is refused before the collection is touched.
     catalog.apply(&listing(None).into())?;

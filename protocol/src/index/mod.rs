@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use term::{Holder, Term};
 
-use crate::{Code, Doc, Document, Error, KeyPattern, Kind, Namespace, Result, Value, doc};
+use crate::{Code, Doc, Document, Error, Kind, Namespace, Result, Value, doc};
 
 /// An ordinary (B-tree) index as `listIndexes` describes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct IndexSpec {
 }
 
 impl IndexSpec {
-    pub const ID_NAME: &str = "_id_";
+    const ID_NAME: &str = "_id_";
 
     pub fn parse(spec: Doc<'_>) -> Result<IndexSpec> {
         let (Some(name), Some(key)) = (spec.get_str("name"), spec.get_doc("key")) else {
@@ -41,7 +41,7 @@ impl IndexSpec {
         Ok(IndexSpec {
             name: name.into(),
             key: key.to_document(),
-            unique: spec.flag("unique") || name == Self::ID_NAME,
+            unique: spec.flag("unique"),
             sparse: spec.flag("sparse"),
             partial: spec.get_doc("partialFilterExpression").map(Doc::to_document),
             collation: spec.get_doc("collation").filter(|it| !is_simple(*it)).map(Doc::to_document),
@@ -49,14 +49,14 @@ impl IndexSpec {
         })
     }
 
-    pub fn is_id(&self) -> bool {
-        self.name == Self::ID_NAME
+    /// `collation` is the collection's.
+    pub fn of_id(collation: Option<Document>, skips_object_ids: bool) -> IndexSpec {
+        let (name, key) = (Self::ID_NAME.into(), doc! { "_id" => 1 });
+        IndexSpec { name, key, unique: true, sparse: false, partial: None, collation, skips_object_ids }
     }
 
-    /// Whether documents that collide in this index always have the same shard key, so that each
-    /// shard's own index is enough to keep them apart.
-    pub fn is_local_to(&self, key: &KeyPattern) -> bool {
-        self.collation.is_none() && key.fields().iter().all(|field| self.key.has(&field.path))
+    pub fn is_id(&self) -> bool {
+        self.name == Self::ID_NAME
     }
 
     /// Whether only a server can tell a document's terms.
@@ -121,15 +121,6 @@ mod tests {
 
     pub(super) fn spec(key: Document, options: Document) -> IndexSpec {
         IndexSpec::parse(options.with("name", "i").with("key", key).doc()).unwrap()
-    }
-
-    #[test]
-    fn an_index_is_local_only_if_it_holds_the_whole_shard_key_uncollated() {
-        let key = KeyPattern::parse(doc! { "a" => 1, "b" => "hashed" }.doc()).unwrap();
-        let whole = doc! { "c" => 1, "b" => -1, "a" => 1 };
-        assert!(spec(whole.clone(), doc! {}).is_local_to(&key));
-        assert!(!spec(doc! { "a" => 1 }, doc! {}).is_local_to(&key));
-        assert!(!spec(whole, doc! { "collation" => doc! { "locale" => "en" } }).is_local_to(&key));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::{Doc, Key, KeyPattern, Result, Value, doc, order};
+use crate::{Builder, Doc, Key, KeyPattern, Result, Value, doc, order};
 
 /// A digest of an index key. Keys that `mongod` takes for equal have the same one, and terms
 /// spread evenly whatever the values are. Stored entries depend on how it is made.
@@ -41,6 +41,14 @@ impl Holder {
     /// Whether this leads to the document that `found` was made of.
     pub fn names(&self, found: &Holder) -> bool {
         self.id == found.id && found.key.order().starts_with(self.key.order())
+    }
+
+    /// Every holder that [names](Holder::names) this document.
+    pub fn prefixes(&self) -> impl Iterator<Item = Holder> {
+        (1..=self.key.doc().iter().count()).map(|fields| Holder {
+            key: Key::from(Builder::new().extend(self.key.doc().iter().take(fields)).finish()),
+            id: self.id.clone(),
+        })
     }
 
     pub fn digest(&self) -> [u8; Term::BYTES] {

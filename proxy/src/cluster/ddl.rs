@@ -122,7 +122,7 @@ async fn pass_unless(
     let (ticket, primary) = request.admit(Access::Write, plan).await?;
     ticket.note_nothing();
     if let Some(primary) = primary {
-        return request.send(&ticket, &primary, request.command.clone()).await;
+        return request.send(&ticket, &primary, crate::index::on_one_shard(&request.command)).await;
     }
     drop(ticket);
     if request.transaction.is_some() {

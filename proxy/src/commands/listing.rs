@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shardgate_config_store::catalog::Catalog;
+use shardgate_config_store::catalog::GlobalIndex;
 use shardgate_protocol::{Builder, Document, INTERNAL_DB, Result, doc};
 
 use super::passthrough::{Replies, ask_each};
@@ -85,5 +86,15 @@ async fn list_indexes(request: Arc<Request>) -> Result<Document> {
         return cluster::config::read(request).await;
     }
     let (ticket, route) = request.route(&request.namespace()?, Default::default(), None).await?;
-    cursor::forward(&request, &ticket, &route.targets[0].shard, request.command.clone()).await
+    let shard = &route.targets[0].shard;
+    let is_shown = |index: &GlobalIndex| !index.spec.is_id();
+    let Some(collection) = route.collection.clone().filter(|it| it.indexes.iter().any(is_shown)) else {
+        return cursor::forward(&request, &ticket, shard, request.command.clone()).await;
+    };
+    let first =
+        request.doc_option("cursor")?.and_then(|it| it.get_i64("batchSize")).map(|size| size as usize);
+    let listed = cursor::open(&request, &ticket, shard, request.command.body.clone()).await?;
+    let shown = cursor::filter_map(listed, move |index| Some(crate::index::present(&collection, index)));
+    let paging = cursor::Paging { first, single: false, partial: false };
+    cursor::reply(&request, Some(&ticket), request.namespace()?, shown, paging).await
 }

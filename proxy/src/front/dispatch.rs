@@ -147,6 +147,7 @@ fn observe(request: &Request, outcome: &Result<Document>) {
     proxy.clients.served.fetch_add(1, Relaxed);
     if let Ok(reply) = outcome {
         proxy.traffic.note(request, reply);
+        crate::load::observe(request, reply);
     }
     if let Some(metrics) = proxy.options.measure.then(|| proxy.metrics.command(request.spec.name)).flatten() {
         metrics.requests.inc();

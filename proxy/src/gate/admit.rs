@@ -117,6 +117,37 @@ impl Request {
     }
 }
 
+impl Proxy {
+    /// A ticket for work of Shardgate's own, by the present snapshot.
+    ///
+    /// If it is done `within` a request, it passes the holds that are waiting for that request: they
+    /// can't end before it does, so nothing has moved yet.
+    pub async fn admit_own(&self, within: Option<&Ticket>, access: Access, touch: Touch) -> Result<Ticket> {
+        let (touches, mut held_since) = (vec![touch], None);
+        loop {
+            let ticket = self.gate.enter(rand::random::<u8>().into(), access, None);
+            let catalog = ticket.catalog().clone();
+            let stands = |hold: &&Arc<Hold>| {
+                touch::any_within(&touches, &hold.scopes) && !within.is_some_and(|outer| outer.delays(hold))
+            };
+            let Some(hold) = catalog.holds.values().find(stands) else {
+                ticket.narrow(touches);
+                return Ok(ticket);
+            };
+            drop(ticket);
+            Box::pin(outwait(self, hold, *held_since.get_or_insert_with(Instant::now))).await?;
+        }
+    }
+
+    /// Gives up the holds that are waiting for a request which is itself waiting.
+    pub async fn abort_holds_behind(&self, ticket: &Ticket) {
+        for hold in self.gate.catalog().holds.values().filter(|hold| ticket.delays(hold)) {
+            // The request asks again after its next pause.
+            drop(decide(self, hold).await);
+        }
+    }
+}
+
 /// A hold that keeps back a request with these touches.
 pub(crate) fn held<'a>(catalog: &'a Catalog, touches: &[Touch]) -> Option<&'a Arc<Hold>> {
     catalog.holds.values().find(|hold| touch::any_within(touches, &hold.scopes))

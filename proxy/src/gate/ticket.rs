@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use shardgate_backend::Pin;
-use shardgate_config_store::catalog::{Catalog, Move, Version};
+use shardgate_config_store::catalog::{Catalog, Hold, Move, Version};
 use shardgate_protocol::{Id, KeySet, Namespace};
 
 use super::{Access, Gate, Note, Running, STRIPES, Touch};
@@ -29,6 +29,7 @@ struct Claim {
     notes: Mutex<Option<Vec<(Id, Note)>>>,
     /// That of a retryable write.
     session: OnceLock<Id>,
+    kept: Mutex<Vec<Pin>>,
 }
 
 impl Gate {
@@ -50,6 +51,7 @@ impl Gate {
             slot: Slot { stripe, key },
             notes: None.into(),
             session: OnceLock::new(),
+            kept: Mutex::default(),
         }))
     }
 }
@@ -88,6 +90,19 @@ impl Ticket {
     /// Keeps the ticket alive for a request whose connection broke.
     pub fn pin(&self) -> Pin {
         self.0.clone()
+    }
+
+    /// Keeps `pin` until the request has ended on the shards.
+    pub fn keep(&self, pin: Pin) {
+        self.0.kept.lock().push(pin);
+    }
+
+    /// Whether `hold` came after this ticket, and concerns it.
+    pub(super) fn delays(&self, hold: &Hold) -> bool {
+        let Claim { gate, slot, catalog, .. } = &*self.0;
+        let tickets = gate.stripes[slot.stripe].lock();
+        let mut touches = tickets.running[slot.key].touches.iter().flatten();
+        !catalog.holds.contains_key(&hold.attempt) && touches.any(|touch| touch.is_within(&hold.scopes))
     }
 
     /// Whether any write to this collection needs a [note](Ticket::note).

@@ -54,6 +54,7 @@ async fn read(request: Arc<Request>, verbosity: String) -> Result<Document> {
         _ => ("SHARD_MERGE", read.for_each_target(&request.command.body)),
     };
     let reply = explain_on(&request, &read.ticket, stage, commands, &verbosity).await?;
+    let reply = crate::index::explained(reply, read.global_index.as_deref());
     let Some(stats) =
         reply.get_doc("executionStats").filter(|_| request.spec.name == "find" && stage != "SINGLE_SHARD")
     else {

@@ -14,10 +14,10 @@ use shardgate_protocol::{Doc, Document, Namespace, Result, doc};
 pub(crate) use explain::{explain_on, wrap_in_explain};
 pub(crate) use point::PointReads;
 
-use crate::Request;
 use crate::commands::{Needs, Spec};
 use crate::gate::{Access, Ticket, Touch};
 use crate::target::{self, Route, Target};
+use crate::{Request, index};
 
 pub(crate) const COMMANDS: &[Spec] = &[
     Spec::new("find", Needs::Login, |request| Box::pin(find::run(request))).reads().in_transactions(),
@@ -36,6 +36,8 @@ struct Read<'a> {
     filter_field: &'static str,
     filter: Doc<'a>,
     collated: bool,
+    /// The one that chose its shards.
+    global_index: Option<String>,
 }
 
 impl<'a> Read<'a> {
@@ -52,13 +54,19 @@ impl<'a> Read<'a> {
             target::route(catalog, &namespace, filter, collation)
                 .map(|(route, touch)| (Some(route), vec![touch]))
         };
-        let (ticket, Some(route)) = request.admit(Access::Read, plan).await? else { return Ok(None) };
+        let (ticket, Some(mut route)) = request.admit(Access::Read, plan).await? else { return Ok(None) };
+        let mut global_index = None;
+        if let Some(collection) = &route.collection {
+            let used =
+                index::narrow(request, &ticket, collection, &mut route.targets, filter, collation).await;
+            global_index = used.map(String::from);
+        }
         let collated =
             route.collection.as_ref().is_some_and(|collection| target::is_collated(collection, collation));
         if collated && request.body().has("sort") && !collate_alike(ticket.catalog(), &route) {
             return Ok(None);
         }
-        Ok(Some(Read { request, ticket, namespace, route, filter_field, filter, collated }))
+        Ok(Some(Read { request, ticket, namespace, route, filter_field, filter, collated, global_index }))
     }
 
     /// `command` for one shard, with that shard's hidden documents left out.

@@ -9,7 +9,7 @@ mod participant;
 mod snapshot;
 mod statement;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dashmap::{DashMap, Entry};
@@ -23,6 +23,7 @@ pub(crate) use end::{COMMANDS, abort_all, abort_where};
 pub(crate) use statement::{join, may_be_resent};
 
 use crate::gate::{Ticket, Touch};
+use crate::index::Journal;
 use crate::metrics::Limit;
 use crate::request::Owner;
 use crate::{Proxy, Request};
@@ -63,6 +64,8 @@ struct State {
     /// Writes that were sent and not answered, so that it is unknown where they wrote.
     unanswered: usize,
     had_cursors: bool,
+    /// `tickets` keep it.
+    journal: Weak<Journal>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,6 +123,7 @@ impl Transaction {
                 writer: None,
                 unanswered: 0,
                 had_cursors: false,
+                journal: Weak::new(),
             }),
         });
         let earlier = match proxy.transactions.0.entry(request.owner()) {
@@ -139,6 +143,18 @@ impl Transaction {
             earlier.abort_later(proxy);
         }
         Ok(transaction)
+    }
+
+    /// Its dealings with global indexes, which last until it has ended on the shards. A statement
+    /// must have been admitted.
+    pub fn journal(&self, begin: impl FnOnce() -> Journal) -> Arc<Journal> {
+        let mut state = self.state.lock();
+        state.journal.upgrade().unwrap_or_else(|| {
+            let journal = Arc::new(begin());
+            state.tickets.iter().for_each(|ticket| ticket.keep(journal.clone()));
+            state.journal = Arc::downgrade(&journal);
+            journal
+        })
     }
 
     fn phase(&self) -> Phase {

@@ -16,11 +16,14 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
     let mut pending: Vec<usize> = (0..write.batch.statements.len()).collect();
     let mut done = 0;
     let mut patience = Patience::default();
+    // Where terms are claimed, a segment may be cut short, and the rest was planned in vain.
+    let mut window = usize::MAX;
     while done < pending.len() && !run.has_stopped() {
         let (rest, first) = (&pending[done..], pending[done]);
+        let planned = &rest[..rest.len().min(window)];
         let plan = |catalog: &_| {
             let catalog: &std::sync::Arc<_> = catalog;
-            plan::next(catalog, write.batch, rest, write.retry.is_some())
+            plan::next(catalog, write.batch, planned, write.retry.is_some())
                 .map(|(next, touch)| (next, vec![touch]))
         };
         let (ticket, next) = match write.request.admit(Access::Write, plan).await {
@@ -28,13 +31,24 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
             Err(error) => return run.fail(rest.iter().copied(), error).map(|()| run.total),
         };
         ticket.note_nothing();
+        let frees_terms =
+            matches!(&next, Next::Send(Segment { collection: Some(it), .. }) if write.frees_terms(it));
         let blocked = match next {
-            Next::Send(segment) => {
+            Next::Send(mut segment) if !frees_terms => {
+                let guarded =
+                    segment.collection.clone().filter(|it| write.inserts_terms(it, &rest[..segment.length]));
+                if let Some(collection) = guarded {
+                    match Box::pin(write.screen(&ticket, &collection, &mut segment, rest)).await {
+                        Ok(recalled) => run.total.add(recalled),
+                        Err(error) => return run.fail(rest.iter().copied(), error).map(|()| run.total),
+                    }
+                    window = 2 * segment.length + 8;
+                }
                 let covered = &rest[..segment.length];
                 done += covered.len();
                 run.send(ticket, segment, covered).await?
             }
-            Next::Stepwise => {
+            Next::Send(_) | Next::Stepwise => {
                 drop(ticket);
                 done += 1;
                 match Box::pin(stepwise::run(write, first)).await {

@@ -9,7 +9,7 @@ use super::batch::Batch;
 use super::bulk;
 use crate::gate::Access;
 use crate::target::{self, Target};
-use crate::{Request, read};
+use crate::{Request, index, read};
 
 /// `request` is the explained command.
 pub(crate) async fn explain(request: Arc<Request>, verbosity: String) -> Result<Document> {
@@ -26,8 +26,14 @@ pub(crate) async fn explain(request: Arc<Request>, verbosity: String) -> Result<
         Ok((route, vec![touch]))
     };
     // Only a primary explains a write.
-    let (ticket, route) = request.admit(Access::Write, plan).await?;
+    let (ticket, mut route) = request.admit(Access::Write, plan).await?;
     ticket.note_nothing();
+    let mut global_index = None;
+    if let Some(collection) = &route.collection {
+        let (filter, collation) = (statement.filter, statement.collation);
+        global_index =
+            index::narrow(&request, &ticket, collection, &mut route.targets, filter, collation).await;
+    }
     let for_shard = |Target { shard, hidden }: &Target| {
         let worded = hidden
             .as_ref()
@@ -38,4 +44,5 @@ pub(crate) async fn explain(request: Arc<Request>, verbosity: String) -> Result<
     let stage = if single { "SINGLE_SHARD" } else { "SHARD_WRITE" };
     read::explain_on(&request, &ticket, stage, route.targets.iter().map(for_shard).collect(), &verbosity)
         .await
+        .map(|reply| index::explained(reply, global_index))
 }

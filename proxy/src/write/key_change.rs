@@ -1,5 +1,6 @@
 //! A document whose new key belongs to another shard is moved there by the migrator.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_backend::records;
@@ -13,6 +14,7 @@ use super::Write;
 use super::outcome::Outcome;
 use super::statement::{Op, Statement};
 use crate::gate::Ticket;
+use crate::index::Lease;
 
 /// How long a write waits for the migrator, which may first have to finish moving one of the keys.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -20,9 +22,12 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const ELECTION: Duration = Duration::from_secs(10);
 
 pub(super) struct Change {
-    from: ShardName,
-    before: Document,
-    after: Document,
+    pub from: ShardName,
+    pub before: Document,
+    pub after: Document,
+    /// The global indexes in which `lease` has claimed the new document's terms.
+    pub indexes: Vec<Id>,
+    pub lease: Option<Arc<Lease>>,
     /// The statement's, if the change is committed.
     pub outcome: Outcome,
 }
@@ -55,7 +60,7 @@ pub(super) async fn prepare(
         let last_error = doc! { "n" => 1, "updatedExisting" => true };
         outcome.found = Some(doc! { "lastErrorObject" => last_error, "value" => value });
     }
-    Ok(Change { from: from.clone(), before, after, outcome })
+    Ok(Change { from: from.clone(), before, after, indexes: Vec::new(), lease: None, outcome })
 }
 
 /// Whether the change was made. It isn't if the document has changed or moved since it was read.
@@ -66,6 +71,8 @@ pub(super) async fn commit(write: Write<'_>, change: &Change) -> Result<bool> {
     let question = doc! {
         "changeKey" => batch.namespace,
         "attempt" => attempt,
+        "member" => proxy.membership.id(),
+        "indexes" => change.indexes,
         "from" => change.from,
         "before" => change.before,
         "after" => change.after,
@@ -93,6 +100,15 @@ pub(super) async fn commit(write: Write<'_>, change: &Change) -> Result<bool> {
             Ok(record) => break record.verdict,
             Err(_) if tries.next().is_some() => sleep(Duration::from_millis(500)).await,
             Err(error) => {
+                // The migrator may yet commit, so the terms stay claimed until that is decided.
+                let lease = change.lease.clone();
+                proxy.spawn(async move {
+                    while lease.is_some()
+                        && decision::decide(&donor, attempt, Verdict::Abort, doc! {}).await.is_err()
+                    {
+                        sleep(Duration::from_secs(1)).await;
+                    }
+                });
                 let message = format!("whether the shard key was changed is unknown: {error}");
                 return Err(Error::new(Code::HOST_UNREACHABLE, message));
             }

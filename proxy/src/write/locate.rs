@@ -84,6 +84,28 @@ pub(super) async fn all(
     Ok(filters)
 }
 
+/// The `_id` and the shard key's fields of each document that the statement matches.
+pub(super) async fn keys(
+    write: Write<'_>,
+    ticket: &Ticket,
+    collection: &Collection,
+    targets: &[Target],
+    statement: &Statement<'_>,
+) -> Result<Vec<Document>> {
+    let mut projection = Document::default();
+    for field in collection.key.fields() {
+        projection = projection.with(shardgate_protocol::index::root(&field.path), 1);
+    }
+    let mut found = Vec::new();
+    for target in targets {
+        let command = find(write, target, statement).put("projection", &projection).finish();
+        found.extend(
+            cursor::collect(cursor::open(write.request, ticket, &target.shard, command).await?).await?,
+        );
+    }
+    Ok(found)
+}
+
 fn find(write: Write<'_>, target: &Target, statement: &Statement<'_>) -> Builder {
     let namespace = &write.batch.namespace;
     let mut find = Builder::new();

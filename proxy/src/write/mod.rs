@@ -11,6 +11,7 @@ mod deliver;
 pub(crate) mod effect;
 mod execute;
 mod explain;
+mod guarded;
 mod key_change;
 mod locate;
 mod outcome;

@@ -7,8 +7,10 @@ use shardgate_protocol::{Code, Doc, Document, Error, Interval, KeySet, Result, o
 
 use super::batch::{Batch, Part};
 use super::effect::{self, Pinned};
+use super::guarded;
 use super::statement::{Op, Statement};
 use crate::gate::{Note, Touch};
+use crate::index;
 use crate::target::{self, Target};
 
 /// Leaves room in a message for what we add to the statements.
@@ -48,6 +50,8 @@ pub(super) struct Reach<'a> {
     pub targets: Vec<Target>,
     pinned: Option<Pinned<'a>>,
     pub changes_key: bool,
+    /// In a global index.
+    pub changes_terms: bool,
 }
 
 pub(super) fn next(
@@ -171,7 +175,13 @@ impl<'a> Reach<'a> {
         let keys = if let Touch::Collection { keys, .. } = touch { keys } else { KeySet::all() };
         let pinned = Pinned::by(statement.filter, &collection.key, &keys);
         let changes_key = effect::may_change_key(statement, &collection.key, pinned.as_ref(), false);
-        Ok(Reach { keys, targets: route.targets, pinned, changes_key })
+        let changes_terms = guarded::changes_terms(collection, statement);
+        Ok(Reach { keys, targets: route.targets, pinned, changes_key, changes_terms })
+    }
+
+    /// Whether the new document must be known before it is written.
+    pub fn needs_preview(&self) -> bool {
+        self.changes_key || self.changes_terms
     }
 
     /// Whether its targets can run the statement as it is, but for their hidden ranges.
@@ -186,10 +196,12 @@ impl<'a> Reach<'a> {
             let keeps = |pinned| !effect::may_change_key(statement, &collection.key, Some(pinned), true);
             self.pinned.as_ref().is_some_and(keeps) || (collection.unsplittable && collection.is_at_rest())
         };
-        !self.changes_key
+        !self.needs_preview()
+            && !index::may_narrow(collection, statement.filter, statement.collation, self.targets.len())
             && (statement.multi || self.targets.len() == 1)
             && !(hidden && statement.projects_by_position())
-            && (!statement.upsert || (is_clear() && inserts_here()))
+            && (!statement.upsert
+                || (is_clear() && inserts_here() && !guarded::inserts_terms(collection, statement)))
     }
 
     /// Describes a statement that changes no key.

@@ -17,6 +17,7 @@ use super::preview::preview;
 use super::statement::{Statement, Update, same_id, unchanged};
 use super::{Write, effect, key_change, locate, retry};
 use crate::gate::{Access, Ticket, Touch};
+use crate::index::{self, Guard, Lease};
 use crate::target::{self, Target};
 
 /// Each lost race is another write's success, so only a filter that picks at random gets this far.
@@ -101,14 +102,21 @@ async fn many(write: Write<'_>, index: usize, statement: Statement<'_>) -> Resul
     let Attempt { ticket, collection, reach, .. } = &attempt;
     let mut total = Outcome::default();
     let mut documents = Vec::new();
-    if reach.changes_key {
-        documents = locate::all(write, ticket, collection, &reach.targets, &statement).await?;
+    let targets = attempt.targets().await;
+    if reach.needs_preview() {
+        documents = locate::all(write, ticket, collection, &targets, &statement).await?;
         total = attempt.miss().await?;
     } else {
+        if write.frees_terms(collection) {
+            attempt
+                .guard()
+                .await?
+                .free(&locate::keys(write, ticket, collection, &targets, &statement).await?)?;
+        }
         ticket.note(&collection.namespace, &reach.keys, reach.note(collection, &statement));
         let send = |target: &Target| statement.only(plan::visible(target, Document::default()).doc());
         let sending: Vec<_> =
-            reach.targets.iter().map(|target| attempt.send(&target.shard, send(target))).collect();
+            targets.iter().map(|target| attempt.send(&target.shard, send(target))).collect();
         for outcome in join_all(sending).await {
             total.add(outcome?);
         }
@@ -157,19 +165,61 @@ async fn one(write: Write<'_>, index: usize, statement: Statement<'_>) -> Result
 
 impl Attempt<'_> {
     async fn run(&self) -> Result<Step> {
-        let Attempt { write, statement, ticket, reach, .. } = self;
+        let Attempt { write, statement, ticket, collection, reach, .. } = self;
         let could_stray = reach.targets.len() > 1 || reach.changes_key || statement.upsert;
         // An `_id` names one document, and a resend finds the same one or none.
         let by_id = effect::equality(statement.filter, "_id").is_some();
         if could_stray && let Some(first) = self.claim(!by_id).await? {
             return Ok(Step::Done(first));
         }
-        match locate::first(*write, ticket, &reach.targets, statement, reach.changes_key).await? {
-            Some((target, before)) if reach.changes_key => self.rewrite(target, before).await,
+        let (targets, frees) = (self.targets().await, write.frees_terms(collection));
+        match locate::first(*write, ticket, &targets, statement, reach.needs_preview() || frees).await? {
+            Some((target, before)) if reach.needs_preview() => self.rewrite(target, before).await,
+            Some((target, before)) if frees => {
+                self.guard().await?.free(std::slice::from_ref(&before))?;
+                self.write_in_place(target, before.doc()).await
+            }
             Some((target, id)) => self.write_in_place(target, id.doc()).await,
             None if statement.upsert => self.insert().await,
             None => self.miss().await.map(Step::Done),
         }
+    }
+
+    /// Its targets, less those where a global index knows of no match.
+    async fn targets(&self) -> Vec<Target> {
+        let Attempt { write, statement, ticket, collection, reach, .. } = self;
+        let mut targets = reach.targets.clone();
+        index::narrow(write.request, ticket, collection, &mut targets, statement.filter, statement.collation)
+            .await;
+        targets
+    }
+
+    async fn guard(&self) -> Result<Guard<'_>> {
+        let Attempt { write, statement, ticket, collection, reach, .. } = self;
+        let action = if statement.update.is_some() { "update" } else { "remove" };
+        Guard::new(write.request, ticket, &reach.targets[0].shard, collection, action).await
+    }
+
+    /// Claims the terms that `after` holds in global indexes. If it can't have them, that is the
+    /// statement's outcome, unless an earlier send has run it.
+    async fn secure(
+        &self,
+        before: Option<&Document>,
+        after: &Document,
+    ) -> Result<Result<Option<Arc<Lease>>, Outcome>> {
+        if self.collection.indexes.is_empty() {
+            return Ok(Ok(None));
+        }
+        let refusal = match Box::pin(self.guard().await?.secure(before, after)).await? {
+            Ok(lease) => return Ok(Ok(Some(lease))),
+            Err(refusal) => refusal,
+        };
+        let checked = self.miss().await?;
+        Ok(Err(if checked.missed() {
+            Outcome { began: true, ..Outcome::failed(self.index, refusal) }
+        } else {
+            checked
+        }))
     }
 
     /// Takes the session's claim at the home of the statement: the owner of the least key that it can
@@ -201,7 +251,10 @@ impl Attempt<'_> {
         let Attempt { statement, ticket, collection, .. } = self;
         let condition = if statement.projects_by_position() {
             same_id(id)
-        } else if locate::is_choosy(statement) || !collection.moves.is_empty() {
+        } else if locate::is_choosy(statement)
+            || !collection.moves.is_empty()
+            || self.write.frees_terms(collection)
+        {
             plan::visible(target, same_id(id))
         } else {
             // Any match on that shard will do, so that rivals for one document don't all fail but one.
@@ -211,12 +264,21 @@ impl Attempt<'_> {
         self.send(&target.shard, statement.only(condition.doc())).await.map(unless_raced)
     }
 
-    /// For a statement that may change the key of `before`.
+    /// For a statement that may change the key or the terms of `before`.
     async fn rewrite(&self, target: &Target, before: Document) -> Result<Step> {
         let Attempt { write, statement, ticket, collection, .. } = self;
         let after = self.preview(&target.shard, Some(&before)).await?;
         let Some(owner) = self.owner_of(&after)? else { return Ok(Step::Blocked) };
+        let lease = match self.secure(Some(&before), &after).await? {
+            Ok(lease) => lease,
+            Err(outcome) => return Ok(Step::Done(outcome)),
+        };
         if *owner != target.shard {
+            if collection.is_building_index() {
+                let what =
+                    "moving a document to another shard by changing its key while a global index is built";
+                return Err(Error::unsupported(what));
+            }
             if write.request.transaction.is_some() {
                 let what = format!(
                     "changing a shard key in a transaction if that moves the document to another shard ({owner})"
@@ -232,16 +294,22 @@ impl Attempt<'_> {
                 return Ok(Step::Done(first));
             }
             let change = key_change::prepare(*write, ticket, &target.shard, statement, before, after).await?;
-            return Ok(Step::Relocate(change));
+            let indexes = collection.indexes.iter().map(|index| index.id).collect();
+            return Ok(Step::Relocate(key_change::Change { lease, indexes, ..change }));
         }
         let by_position = statement.projects_by_position();
         let worded = match statement.update {
-            Some(Update::Replacement(_)) if by_position => statement.only(same_id(before.doc()).doc()),
-            Some(Update::Replacement(_)) => {
+            Some(Update::Replacement(_)) if by_position && !self.reach.changes_terms => {
+                statement.only(same_id(before.doc()).doc())
+            }
+            // Only the terms that `before` lacks have been claimed.
+            Some(Update::Replacement(_)) if lease.is_none() => {
                 statement.only(plan::visible(target, same_id(before.doc())).doc())
             }
             _ if by_position => {
-                return Err(Error::unsupported("a positional projection where the shard key may change"));
+                return Err(Error::unsupported(
+                    "a positional projection where the shard key or a global index's field may change",
+                ));
             }
             Some(update) if !effect::varies(update) => statement.only(unchanged(before.doc()).doc()),
             _ => statement.replacing(unchanged(before.doc()).doc(), after.doc()),
@@ -255,6 +323,11 @@ impl Attempt<'_> {
         let Attempt { write, statement, ticket, collection, reach, .. } = self;
         let document = self.preview(&reach.targets[0].shard, None).await?;
         let Some(owner) = self.owner_of(&document)? else { return Ok(Step::Blocked) };
+        match self.secure(None, &document).await? {
+            Err(outcome) if outcome.errors.is_empty() => return Ok(Step::Done(outcome)),
+            Err(outcome) => return Ok(Step::Collided(outcome)),
+            Ok(_) => {}
+        }
         ticket.note(&collection.namespace, &KeySet::all(), plan::note_of(document.doc()));
         let mut outcome = self.send(owner, statement.inserting(document.doc())).await?;
         if !outcome.errors.iter().any(|(_, error)| error.code == Code::DUPLICATE_KEY) {

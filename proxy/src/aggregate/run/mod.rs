@@ -118,7 +118,19 @@ impl Run {
         let query = Query { stages: reorder(query.stages), ..query };
         let filter = routing_filter(&query.stages, self.variables());
         let planner = self.planner(partials);
-        let route = planner.route(&query, filter.doc(), &self.settings.first_shard)?;
+        let mut route = planner.route(&query, filter.doc(), &self.settings.first_shard)?;
+        if let Some(collection) = &route.collection {
+            let (reader, collation) = (&self.settings.reader, Some(self.collation()));
+            crate::index::narrow(
+                reader,
+                self.ticket(),
+                collection,
+                &mut route.targets,
+                filter.doc(),
+                collation,
+            )
+            .await;
+        }
         planner.plan(&query, &route)
     }
 

@@ -26,7 +26,7 @@ use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
 use smallvec::SmallVec;
 use tokio::time::{sleep, timeout};
 
-pub(super) use recall::{probe_all, recall, send_as};
+pub(super) use recall::{probe_all, recall, recall_on, send_as};
 pub(crate) use sessions::Sessions;
 
 use super::share;

@@ -44,6 +44,23 @@ pub(in crate::write) async fn recall(
     Ok((total, rest))
 }
 
+/// [`recall`], for statements that belong on `shard` and that the proxy is about to refuse.
+pub(in crate::write) async fn recall_on(
+    write: Write<'_>,
+    retry: &Retry,
+    ticket: &Ticket,
+    shard: &ShardName,
+    part: &Part,
+) -> Result<(Outcome, Part)> {
+    let mut origins = retry.origins(write.request, ticket, shard).await?.unwrap_or_default();
+    if is_replica_set(write, ticket, shard).await? {
+        origins.push(shard.clone());
+    } else {
+        retry.claim_for_itself(write.request, ticket, shard, false).await?;
+    }
+    recall(write, retry, ticket, &origins, part).await
+}
+
 /// The result of one statement, if any of these shards is a replica set that has run it.
 pub(in crate::write) async fn probe_all(
     write: Write<'_>,

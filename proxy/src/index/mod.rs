@@ -1,0 +1,55 @@
+//! Global indexes: uniqueness and lookups on fields other than the shard key.
+//!
+//! The invariant: every document that holds a term has an entry. So a write [claims](Guard) its terms
+//! first, and a read may [ask the entries](narrow) where to go. Nothing here runs for a collection
+//! that has no global index.
+
+mod claim;
+mod commands;
+mod guard;
+mod journal;
+mod lease;
+mod lookup;
+mod store;
+mod verdict;
+
+use std::sync::Arc;
+
+use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
+
+pub(crate) use commands::{COMMANDS, answer, on_one_shard, present};
+pub(crate) use guard::Guard;
+pub(crate) use journal::Journal;
+pub(crate) use lease::{Lease, settle};
+pub(crate) use lookup::{explained, may_narrow, narrow};
+
+use crate::metrics::register;
+
+#[derive(Default)]
+pub(crate) struct State {
+    leases: Arc<lease::Leases>,
+}
+
+pub(crate) struct Metrics {
+    claims: IntCounter,
+    duplicates: IntCounter,
+    waits: IntCounter,
+    narrowed: IntCounter,
+    broadcast: IntCounter,
+}
+
+impl Metrics {
+    pub fn new(registry: &Registry) -> Metrics {
+        let counter = |name, help| register(registry, IntCounter::new(name, help));
+        let lookups =
+            Opts::new("shardgate_index_lookups_total", "Requests that asked a global index for shards.");
+        let lookups = register(registry, IntCounterVec::new(lookups, &["outcome"]));
+        Metrics {
+            claims: counter("shardgate_index_claims_total", "Terms that writes have claimed."),
+            duplicates: counter("shardgate_index_duplicates_total", "Documents that a global index refused."),
+            waits: counter("shardgate_index_waits_total", "Pauses of writes for another one's claim."),
+            narrowed: lookups.with_label_values(&["narrowed"]),
+            broadcast: lookups.with_label_values(&["broadcast"]),
+        }
+    }
+}
