@@ -4,10 +4,9 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use rand::distr::{Alphanumeric, SampleString};
-use shardgate_config_store::catalog::CollectionChange;
-use shardgate_protocol::{Builder, Document, KeyPattern, MAX_DOCUMENT_BYTES, Namespace, doc};
+use shardgate_protocol::{Builder, Document, MAX_DOCUMENT_BYTES, doc};
 
-use crate::servers::{Servers, Side, Target};
+use crate::servers::{Side, Target};
 use crate::session::{DB, Session};
 
 pub const GROUPS: i64 = 100;
@@ -73,7 +72,7 @@ impl Data {
     }
 
     /// Creates the collection `name` and spreads it evenly over the first `shards` shards.
-    pub async fn load(&self, name: &str, shards: usize, servers: &Servers, target: &Target) -> Result<()> {
+    pub async fn load(&self, name: &str, shards: usize, target: &Target) -> Result<()> {
         let mut session = Session::open(target, true).await?;
         if target.side != Side::Direct {
             self.shard(&format!("{DB}.{name}"), shards, &mut session).await?;
@@ -93,7 +92,10 @@ impl Data {
             ensure!(inserted == batch.len() as i64, "{inserted} of {} were inserted", batch.len());
         }
         if self.chunks > 0 {
-            self.split_finely(name, servers).await?;
+            let step = self.documents as f64 / self.chunks as f64;
+            let points: Vec<_> =
+                (1..self.chunks).map(|at| doc! { "_id" => (at as f64 + 0.25) * step }).collect();
+            session.admin(doc! { "split" => format!("{DB}.{name}"), "middle" => points }).await?;
         }
         Ok(())
     }
@@ -112,16 +114,6 @@ impl Data {
             session.admin(doc! { "split" => namespace, "middle" => from }).await?;
             session.admin(move_chunk(namespace, &from, shard)).await?;
         }
-        Ok(())
-    }
-
-    /// In one change to the catalog, since `split` takes one point at a time.
-    async fn split_finely(&self, name: &str, servers: &Servers) -> Result<()> {
-        let key = KeyPattern::parse(doc! { "_id" => 1 }.doc())?;
-        let step = self.documents as f64 / self.chunks as f64;
-        let points = (1..self.chunks).map(|at| key.bound(doc! { "_id" => at as f64 * step }.doc()));
-        let (store, namespace) = (servers.config_store()?, Namespace::new(DB, name));
-        store.propose(CollectionChange::Split { namespace, at: points.collect::<Result<_, _>>()? }).await?;
         Ok(())
     }
 }

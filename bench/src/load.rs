@@ -77,7 +77,7 @@ impl Lane {
         let key = (target.side.name(), collection.clone());
         if !servers.loaded.borrow().contains(&key) {
             let shards = if work == Work::Move { 1 } else { servers.setup.shards };
-            data.load(&collection, shards, servers, &target).await?;
+            data.load(&collection, shards, &target).await?;
             servers.loaded.borrow_mut().insert(key);
         }
         let mut sessions = Vec::new();

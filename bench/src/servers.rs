@@ -8,10 +8,8 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use futures::future::{OptionFuture, join3};
-use shardgate_config_store::tls::Files;
-use shardgate_config_store::{Client, Security};
 use shardgate_testkit::{
-    Access, Certificates, Cluster, ClusterBuilder, Deployment, Member, MongodOptions, Mongos, RawClient,
+    Access, Cluster, ClusterBuilder, Deployment, Member, MongodOptions, Mongos, RawClient,
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -130,13 +128,5 @@ impl Servers {
             _process: Some(proxy),
             ..**first
         }))
-    }
-
-    pub fn config_store(&self) -> Result<Client> {
-        let node = &self.shardgate.as_ref().context("no Shardgate")?.config_nodes[0];
-        let Certificates { ca, identity } = Certificates::standard().clone();
-        let files = Files { certificate: identity.clone(), key: identity, authority: Some(ca) };
-        let security = if self.setup.secure { Security::tls(files)? } else { Security::default() };
-        Ok(Client::new(vec![node.address.clone()], security))
     }
 }
