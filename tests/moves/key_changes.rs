@@ -1,10 +1,14 @@
 //! A new shard key takes its document to another shard.
 
+use std::time::Duration;
+
 use bson::{Document, doc};
+use futures::TryStreamExt;
 use futures::future::join_all;
+use shardgate_testkit::eventually;
 
 use crate::cluster;
-use crate::fixture::{Fixture, all};
+use crate::fixture::{Fixture, all, cap_moves, sorted};
 
 /// Keys from 100 up are on `s1`. `{_id: 1, k: 1}` is on `s0`.
 async fn fixture(options: Document) -> Fixture<'static> {
@@ -47,4 +51,30 @@ async fn a_refused_change_leaves_everything_as_it_was() {
     assert!(change(200).await.unwrap_err().to_string().contains("E11000"));
     assert_eq!(all(&fixture.direct(0).await).await, [doc! { "_id": 1, "k": 1 }]);
     assert_eq!(all(&fixture.direct(1).await).await, [twin]);
+}
+
+#[tokio::test]
+async fn a_cursor_from_before_a_commit_meets_a_document_that_leaves_the_range_once() {
+    let cluster = shardgate_testkit::cluster!().start().await;
+    let fixture = Fixture::sharded(&cluster, doc! {}).await;
+    cluster.split(&fixture.namespace, doc! { "k": 200 }).await;
+    fixture.try_move(200, "s1").await.unwrap();
+    fixture.fill(400, 10_000).await;
+    cap_moves(&cluster, 1).await;
+    let open = async {
+        eventually("the copy has begun", || async { fixture.count_on(1).await > 200 }).await;
+        fixture.proxied.find(doc! {}).projection(doc! { "pad": 0 }).batch_size(2).await.unwrap()
+    };
+    let move_chunk = doc! { "moveChunk": &fixture.namespace, "find": { "k": 0 }, "to": "s1" };
+    let (cursor, _) = tokio::join!(open, cluster.admin(move_chunk));
+
+    let change = fixture.proxied.update_one(doc! { "_id": 7, "k": 7 }, doc! { "$set": { "k": 300 } });
+    let read = async {
+        // Time for the change to go ahead, if it were let.
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        cursor.map_ok(|document| document.get_i32("_id").unwrap()).try_collect().await.unwrap()
+    };
+    let (changed, ids) = tokio::join!(change.into_future(), read);
+    assert_eq!(changed.unwrap().modified_count, 1);
+    assert_eq!(sorted(ids), Vec::from_iter(0..400));
 }

@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use shardgate_protocol::{Code, Document, Error, Id, Key, KeyRange, KeySet, Namespace, Result, predicate};
+use shardgate_protocol::{
+    Code, Document, Error, Id, Key, KeyRange, KeySet, Namespace, Result, Value, order, predicate,
+};
 
 use super::{Catalog, Chunk, Collection, ShardName, Version};
 
@@ -148,6 +150,17 @@ impl Collection {
             .peekable();
         reached.peek()?;
         Some(predicate::excluding(&self.key, reached, collated))
+    }
+
+    /// Whether a cursor may still be reading the copy that a move or a key change has left behind of
+    /// the document with this key and `_id`.
+    pub fn has_left_copy(&self, key: &Key, id: Option<Value<'_>>) -> bool {
+        let is_arriving =
+            |hidden: &Hidden| self.moves.iter().any(|plan| plan.id == hidden.by && plan.to == hidden.shard);
+        self.hidden.iter().any(|hidden| match &hidden.document {
+            Some(hidden) => hidden.get("_id").zip(id).is_some_and(|(a, b)| order::equal(a, b)),
+            None => !hidden.stranded && !is_arriving(hidden) && hidden.range.contains(key.order()),
+        })
     }
 
     fn begin(&mut self, plan: &Move) -> Result<()> {

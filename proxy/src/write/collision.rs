@@ -92,8 +92,7 @@ pub(super) struct Patience {
 
 impl Patience {
     pub async fn wait(&mut self, request: &Request) -> Result<()> {
-        let message =
-            "a move has left a copy of a document with this _id on the shard, and has yet to delete it";
+        let message = "a move has left a copy in the way of this write, and has yet to delete it";
         if request.transaction.is_some() {
             return Err(Error::new(Code::WRITE_CONFLICT, message).with_label("TransientTransactionError"));
         }

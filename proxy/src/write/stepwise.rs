@@ -297,6 +297,14 @@ impl Attempt<'_> {
             let indexes = collection.indexes.iter().map(|index| index.id).collect();
             return Ok(Step::Relocate(key_change::Change { lease, indexes, ..change }));
         }
+        // A cursor from before a move reads the range on the donor and the rest here, so it would meet
+        // a document that crosses the range's edge twice, or not at all.
+        let keys = [collection.key.key_of(before.doc()).ok(), collection.key.key_of(after.doc()).ok()];
+        if keys[0] != keys[1]
+            && keys.iter().flatten().any(|key| collection.has_left_copy(key, before.get("_id")))
+        {
+            return Ok(Step::Blocked);
+        }
         let by_position = statement.projects_by_position();
         let worded = match statement.update {
             Some(Update::Replacement(_)) if by_position && !self.reach.changes_terms => {
