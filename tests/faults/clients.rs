@@ -15,20 +15,29 @@ use rand::{Rng, SeedableRng};
 use shardgate_testkit::Cluster;
 use tokio::task::JoinSet;
 
-use crate::DB;
-use crate::history::{BULK, COUNTERS, History, Life, WANDERERS};
+use crate::history::{BULK, COUNTERS, History, Life, RETURNING, WANDERERS};
 
 /// Shard keys are from 0 up to this.
 pub const KEYS: i32 = 100;
 /// Enough for a move of most of the collection to take two slices.
 const PAD_BYTES: usize = 20_000;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// With the global index that keeps `_id` unique.
+    Ranged,
+    Hashed,
+    /// Unsharded, so that it moves in one piece.
+    Whole,
+}
+
 pub struct Workload {
+    /// Of its database.
     pub name: &'static str,
     pub history: History,
     pub moves: AtomicU64,
     pub stop: AtomicBool,
-    hashed: bool,
+    layout: Layout,
     shards: usize,
     replicated: bool,
 }
@@ -51,6 +60,8 @@ struct Worker {
     rng: StdRng,
     /// The `_id` and key of documents that this worker has inserted.
     inserted: Vec<(String, i32)>,
+    /// The `_id`s of those that it has deleted and will use again.
+    deleted: Vec<String>,
 }
 
 fn counter_key(index: usize) -> i32 {
@@ -62,15 +73,22 @@ pub fn durable() -> WriteConcern {
 }
 
 impl Workload {
-    pub async fn load(cluster: &Cluster, name: &'static str, key: Document) -> Arc<Workload> {
-        let hashed = key.get_str("k").is_ok();
-        cluster.shard_collection(&format!("{DB}.{name}"), key).await;
+    pub async fn load(cluster: &Cluster, layout: Layout) -> Arc<Workload> {
+        let (name, key) = match layout {
+            Layout::Ranged => ("ranged", Some(doc! { "k": 1 })),
+            Layout::Hashed => ("hashed", Some(doc! { "k": "hashed" })),
+            Layout::Whole => ("whole", None),
+        };
+        if let Some(key) = key {
+            let unique_id = layout == Layout::Ranged;
+            cluster.admin(doc! { "shardCollection": format!("{name}.c"), "key": key, "uniqueId": unique_id, "force": true }).await;
+        }
         let pad = "x".repeat(PAD_BYTES);
         let counters =
             (0..COUNTERS).map(|n| doc! { "_id": format!("counter-{n}"), "k": counter_key(n), "n": 0i64 });
         let bulk = (0..BULK).map(|n| doc! { "_id": format!("bulk-{n}"), "k": n as i32 % KEYS, "bulk": true, "n": 0i64, "pad": &pad });
         let wanderers = (0..WANDERERS).map(|n| doc! { "_id": format!("wanderer-{n}"), "k": n as i32 });
-        let collection = cluster.client().await.database(DB).collection(name);
+        let collection = cluster.client().await.database(name).collection("c");
         collection.insert_many(counters.chain(bulk).chain(wanderers)).write_concern(durable()).await.unwrap();
         let (shards, replicated) = (cluster.shards.len(), cluster.shards[0].set.is_some());
         if replicated {
@@ -83,7 +101,11 @@ impl Workload {
                 .unwrap();
         }
         let (history, moves, stop) = Default::default();
-        Arc::new(Workload { name, history, moves, stop, hashed, shards, replicated })
+        Arc::new(Workload { name, history, moves, stop, layout, shards, replicated })
+    }
+
+    pub fn collection(&self, client: &Client) -> Collection<Document> {
+        client.database(self.name).collection("c")
     }
 
     pub async fn start(self: &Arc<Self>, cluster: &Cluster, tasks: &mut JoinSet<()>, rng: &mut StdRng) {
@@ -91,11 +113,11 @@ impl Workload {
         let client = cluster.client().await;
         let options = CollectionOptions::builder().write_concern(durable()).build();
         let pauses = [
-            (Increment, 30),
-            (Increment, 30),
-            (Read, 20),
+            (Increment, 50),
+            (Increment, 50),
+            (Read, 40),
             (UpdateMany, 600),
-            (Churn, 40),
+            (Churn, 60),
             (Scan, 200),
             (Wander, 500),
             (Move, 150),
@@ -103,10 +125,11 @@ impl Workload {
         for (job, pause) in pauses {
             let mut worker = Worker {
                 workload: Arc::clone(self),
-                collection: client.database(DB).collection_with_options(self.name, options.clone()),
+                collection: client.database(self.name).collection_with_options("c", options.clone()),
                 client: client.clone(),
                 rng: StdRng::from_rng(rng),
                 inserted: Vec::new(),
+                deleted: Vec::new(),
             };
             tasks.spawn(async move {
                 while !worker.workload.stop.load(SeqCst) {
@@ -125,6 +148,7 @@ impl Worker {
             Job::Read => self.read().await,
             Job::UpdateMany => self.update_many().await,
             Job::Churn if self.inserted.len() > 20 => self.delete().await,
+            Job::Churn if !self.deleted.is_empty() => self.revive().await,
             Job::Churn => self.insert().await,
             Job::Scan => self.scan().await,
             Job::Wander => self.wander().await,
@@ -178,7 +202,7 @@ impl Worker {
         update: Document,
     ) -> mongodb::error::Result<Option<Document>> {
         let mut session = self.client.start_session().await?;
-        let collection = self.client.database(DB).collection::<Document>(self.workload.name);
+        let collection = self.workload.collection(&self.client);
         let body = async move |session: &mut ClientSession| {
             collection.update_one(filter.clone(), update.clone()).session(&mut *session).await?;
             collection.find_one(filter.clone()).projection(doc! { "n": 1 }).session(session).await
@@ -213,7 +237,8 @@ impl Worker {
         let history = &self.workload.history;
         let mut new = Vec::new();
         for _ in 0..self.rng.random_range(1..4) {
-            new.push((format!("churn-{:x}", self.rng.random::<u64>()), self.rng.random_range(0..KEYS)));
+            let kind = if self.rng.random_bool(0.2) { RETURNING } else { "churn" };
+            new.push((format!("{kind}-{:x}", self.rng.random::<u64>()), self.rng.random_range(0..KEYS)));
         }
         let documents = new.iter().map(|(id, key)| doc! { "_id": id, "k": key });
         history.outcome("insert", self.collection.insert_many(documents).await)?;
@@ -234,6 +259,21 @@ impl Worker {
         let result = history.outcome("delete", self.collection.delete_one(filter).await)?;
         history.require(result.deleted_count == 1, || format!("deleteOne missed {id}"));
         history.set_life(&id, Life::Gone);
+        self.deleted.extend(id.starts_with(RETURNING).then_some(id));
+        Some(())
+    }
+
+    /// Upserts a deleted `_id` under a new key, where a hidden copy of the old document may be in the way.
+    async fn revive(&mut self) -> Option<()> {
+        let history = &self.workload.history;
+        let (id, key) = (self.deleted.pop()?, self.rng.random_range(0..KEYS));
+        history.set_life(&id, Life::Unknown);
+        let upsert =
+            self.collection.update_one(doc! { "_id": &id, "k": key }, doc! { "$set": { "back": true } });
+        let result = history.outcome("upsert", upsert.upsert(true).await)?;
+        history.require(result.upserted_id.is_some(), || format!("an upsert found the deleted {id}"));
+        history.set_life(&id, Life::Present);
+        self.inserted.push((id, key));
         Some(())
     }
 
@@ -268,12 +308,12 @@ impl Worker {
 
     async fn move_range(&mut self) -> Option<()> {
         let admin = self.client.database("admin");
-        let namespace = format!("{DB}.{}", self.workload.name);
-        let key = self.rng.random_range(0..KEYS);
-        if self.rng.random_bool(0.1) {
+        let Workload { name, layout, shards, .. } = *self.workload;
+        let namespace = format!("{name}.c");
+        if layout != Layout::Whole && self.rng.random_bool(0.1) {
             // A few bounds only, so that chunks stay large. It fails where one is there already.
             let step = self.rng.random_range(-2..=2);
-            let middle = if self.workload.hashed {
+            let middle = if layout == Layout::Hashed {
                 Bson::from(step * (i64::MAX / 3))
             } else {
                 Bson::from(50 + step * 20)
@@ -284,9 +324,15 @@ impl Worker {
                 .ok()
                 .map(drop);
         }
-        let to = format!("s{}", self.rng.random_range(0..self.workload.shards));
-        let moved = admin.run_command(doc! { "moveChunk": namespace, "find": { "k": key }, "to": to }).await;
-        self.workload.history.outcome("moveChunk", moved)?;
+        let to = format!("s{}", self.rng.random_range(0..shards));
+        let mut command = match layout {
+            Layout::Whole if self.rng.random() => doc! { "movePrimary": name, "to": to },
+            Layout::Whole => doc! { "moveCollection": namespace, "toShard": to },
+            _ => doc! { "moveChunk": namespace, "find": { "k": self.rng.random_range(0..KEYS) }, "to": to },
+        };
+        // The test itself is connected to the shards.
+        command.insert("force", true);
+        self.workload.history.outcome("move", admin.run_command(command).await)?;
         self.workload.moves.fetch_add(1, SeqCst);
         Some(())
     }

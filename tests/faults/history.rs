@@ -12,6 +12,8 @@ pub const COUNTERS: usize = 16;
 pub const BULK: usize = 150;
 /// Documents whose shard key changes.
 pub const WANDERERS: usize = 4;
+/// Starts the `_id`s that are used again once deleted. A scan may meet both documents, as on one server.
+pub const RETURNING: &str = "returning";
 
 #[derive(Default)]
 pub struct History(Mutex<State>);
@@ -146,7 +148,9 @@ impl History {
         let mut found = BTreeSet::new();
         for document in documents {
             let id = document.get_str("_id").unwrap();
-            state.require(found.insert(id), || format!("a scan returned {id} twice"));
+            state.require(found.insert(id) || id.starts_with(RETURNING), || {
+                format!("a scan returned {id} twice")
+            });
             if current {
                 state.check_document(start, id, document);
             }

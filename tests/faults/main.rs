@@ -13,30 +13,37 @@ use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
 use futures::TryStreamExt;
+use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use shardgate_testkit::{Cluster, ClusterBuilder, cluster, eventually, eventually_ok, seed, size_from_env};
+use shardgate_testkit::{
+    Cluster, ClusterBuilder, PATIENCE, cluster, eventually, eventually_ok, seed, size_from_env,
+};
 use tokio::task::JoinSet;
 
-use crate::clients::{KEYS, Workload};
+use crate::clients::{KEYS, Layout, Workload};
 
-const DB: &str = "faults";
+const LEAST_MOVES: u64 = 8;
 const COPIES_GONE_WITHIN: Duration = Duration::from_secs(30);
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_request_fails_while_ranges_move_constantly() {
-    run(builder().separate(1, 2, 1), false).await;
+    run(builder().separate(1, 2, 1).start().await, false).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn standalones_lose_nothing() {
-    run(builder().separate(3, 2, 2).relayed(), true).await;
+    // The second shard is adopted, so that its clean-up goes by receipts.
+    let cluster = builder().shards(1).spares(1).separate(3, 2, 2).relayed().start().await;
+    cluster.shards[1].client().await.database("legacy").collection("c").insert_one(doc! {}).await.unwrap();
+    cluster.add_shard(1).await;
+    run(cluster, true).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn replica_sets_lose_nothing() {
     let members = size_from_env("SHARDGATE_FAULT_MEMBERS", 1) as usize;
-    run(builder().replica_sets(members).separate(3, 2, 2).relayed().auth().tls(), true).await;
+    run(builder().replica_sets(members).separate(3, 2, 2).relayed().auth().tls().start().await, true).await;
 }
 
 /// `SHARDGATE_FAULT_BINARY` names a build that a long run keeps to while the tree changes.
@@ -49,12 +56,12 @@ fn is_timed() -> bool {
     std::env::var("SHARDGATE_FAULT_SECONDS").is_ok()
 }
 
-async fn run(builder: ClusterBuilder, faults: bool) {
+async fn run(cluster: Cluster, faults: bool) {
     let mut rng = StdRng::seed_from_u64(seed());
-    let cluster = builder.start().await;
     let workloads = [
-        Workload::load(&cluster, "ranged", doc! { "k": 1 }).await,
-        Workload::load(&cluster, "hashed", doc! { "k": "hashed" }).await,
+        Workload::load(&cluster, Layout::Ranged).await,
+        Workload::load(&cluster, Layout::Hashed).await,
+        Workload::load(&cluster, Layout::Whole).await,
     ];
     let mut clients = JoinSet::new();
     for workload in &workloads {
@@ -63,15 +70,16 @@ async fn run(builder: ClusterBuilder, faults: bool) {
 
     let until = Instant::now() + Duration::from_secs(size_from_env("SHARDGATE_FAULT_SECONDS", 6));
     let is_sound = || workloads.iter().all(|workload| workload.history.violations().is_empty());
-    while Instant::now() < until && is_sound() {
+    // Without faults there is time to make sure that ranges have moved, however busy the machine is.
+    let has_moved = || faults || workloads.iter().all(|workload| workload.moves.load(SeqCst) >= LEAST_MOVES);
+    while (Instant::now() < until || (!has_moved() && until.elapsed() < PATIENCE)) && is_sound() {
         if faults {
             nemesis::strike(&cluster, &mut rng, &workloads.each_ref().map(|it| &it.history)).await;
         }
         tokio::time::sleep(Duration::from_millis(rng.random_range(300..2500))).await;
     }
     let healed = Instant::now();
-    for workload in &workloads {
-        let moves = workload.moves.load(SeqCst);
+    for (workload, moves) in workloads.each_ref().map(|workload| (workload, workload.moves.load(SeqCst))) {
         eventually("ranges move after the last fault", || async { workload.moves.load(SeqCst) > moves })
             .await;
         workload.stop.store(true, SeqCst);
@@ -81,8 +89,8 @@ async fn run(builder: ClusterBuilder, faults: bool) {
         println!("{}: {} moves, {}", workload.name, workload.moves.load(SeqCst), workload.history.summary());
         assert_eq!(workload.history.violations(), [""; 0]);
         assert!(faults || workload.history.errors().is_empty(), "{:#?}", workload.history.errors());
-        check_end_state(&cluster, workload).await;
     }
+    join_all(workloads.iter().map(|workload| check_end_state(&cluster, workload))).await;
     println!("no copy was left {:?} after the last fault", healed.elapsed());
     assert!(!is_timed() || healed.elapsed() < COPIES_GONE_WITHIN);
 }
@@ -90,14 +98,7 @@ async fn run(builder: ClusterBuilder, faults: bool) {
 /// The shards hold exactly what the proxy shows, each document where its key leads.
 async fn check_end_state(cluster: &Cluster, workload: &Arc<Workload>) {
     let read = async |client: mongodb::Client| -> mongodb::error::Result<Vec<Document>> {
-        client
-            .database(DB)
-            .collection(workload.name)
-            .find(doc! {})
-            .projection(doc! { "pad": 0 })
-            .await?
-            .try_collect()
-            .await
+        workload.collection(&client).find(doc! {}).projection(doc! { "pad": 0 }).await?.try_collect().await
     };
     let ids = |documents: &[Document]| {
         let mut ids =
@@ -117,7 +118,7 @@ async fn check_end_state(cluster: &Cluster, workload: &Arc<Workload>) {
     workload.history.check_end(&documents);
     assert_eq!(workload.history.violations(), [""; 0]);
 
-    let collection = cluster.client().await.database(DB).collection::<Document>(workload.name);
+    let collection = workload.collection(&cluster.client().await);
     let mut targeted = 0;
     for key in 0..KEYS {
         targeted +=

@@ -191,3 +191,23 @@ async fn a_hold_ends_without_the_migrator_and_the_config_store() {
     let marked = doc! { "$or": [{ "slow": true }, { "served": true }] };
     assert_eq!(through(proxy, &fixture).await.count_documents(marked).await.unwrap(), 2);
 }
+
+#[tokio::test]
+async fn a_server_that_is_declared_dead_no_longer_holds_up_fencing() {
+    let cluster = cluster!().shards(3).separate(1, 2, 1).start().await;
+    let mut fixture = Fixture::sharded(&cluster, doc! {}).await;
+    fixture.fill(10, 0).await;
+    fixture.client = cluster.proxies[0].client().await;
+    fixture.proxied = through(&cluster.proxies[0], &fixture).await;
+    let bystander = &cluster.shards[2].servers[0];
+    bystander.kill();
+    cluster.proxies[1].kill();
+    let declare = async {
+        fixture.until_status("declareServerDead").await;
+        assert_eq!(fixture.count_on(1).await, 0);
+        let declare = doc! { "declareServerDead": bystander.address() };
+        fixture.client.database("admin").run_command(declare).await.unwrap();
+    };
+    tokio::join!(fixture.try_move(0, "s1"), declare).0.unwrap();
+    fixture.assert_all_on(1, 10).await;
+}

@@ -31,9 +31,11 @@ impl<'a> Fixture<'a> {
         fixture
     }
 
+    /// With no global index on `_id`, since tests write past the proxy.
     pub async fn shard(&self, key: Document) {
         let simple = doc! { "locale": "simple" };
-        let shard = doc! { "shardCollection": &self.namespace, "key": key, "collation": simple };
+        let shard =
+            doc! { "shardCollection": &self.namespace, "key": key, "collation": simple, "uniqueId": false };
         self.cluster.admin(shard).await;
     }
 
