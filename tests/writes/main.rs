@@ -1,0 +1,11 @@
+//! Writes through the proxy, held against one plain `mongod`.
+
+mod batches;
+mod differential;
+mod faults;
+mod generate;
+mod hidden;
+mod keys;
+mod kit;
+mod resends;
+mod sharing;
