@@ -15,6 +15,8 @@ use tokio::sync::oneshot;
 
 /// The most flights that one lane has at a time.
 const MAX_WIDTH: usize = 8;
+/// A flight that has kept requests waiting this long may be blocked by a lock that they don't need.
+const STUCK: Duration = Duration::from_millis(100);
 const MAX_ITEMS: usize = 128;
 const MAX_BYTES: usize = 1 << 20;
 
@@ -49,6 +51,8 @@ type Lanes<T> = Mutex<HashMap<<T as Item>::Key, Lane<T>>>;
 struct Lane<T: Item> {
     flights: usize,
     width: usize,
+    /// Flights that began before this are taken to be stuck, and no longer count.
+    since: Instant,
     waiting: VecDeque<(T, oneshot::Sender<Turn<T>>)>,
 }
 
@@ -69,19 +73,32 @@ impl<T: Item> Queue<T> {
     /// `item` is called only if the request has to wait. If this future is dropped while it still
     /// waits, the item never runs.
     pub async fn enter(&self, key: T::Key, item: impl FnOnce() -> T) -> Turn<T> {
-        let turn = {
-            let mut lanes = self.0.lock();
-            let lane =
-                lanes.entry(key.clone()).or_insert(Lane { flights: 0, width: 1, waiting: VecDeque::new() });
+        let mut turn = {
+            let (mut lanes, now) = (self.0.lock(), Instant::now());
+            let idle = Lane { flights: 0, width: 1, since: now, waiting: VecDeque::new() };
+            let lane = lanes.entry(key.clone()).or_insert(idle);
             if lane.flights < lane.width {
                 lane.flights += 1;
-                return Turn::Alone(Flight { lanes: self.0.clone(), key, began: Instant::now() });
+                return Turn::Alone(Flight { lanes: self.0.clone(), key, began: now });
             }
             let (sender, turn) = oneshot::channel();
             lane.waiting.push_back((item(), sender));
             turn
         };
-        turn.await.unwrap_or(Turn::Lost)
+        loop {
+            match tokio::time::timeout(STUCK, &mut turn).await {
+                Ok(turn) => return turn.unwrap_or(Turn::Lost),
+                Err(_) => drop(self.overtake(&key)),
+            }
+        }
+    }
+
+    /// Puts one flight that has no passengers in the place of a lane's stuck ones.
+    fn overtake(&self, key: &T::Key) -> Option<Flight<T>> {
+        let (mut lanes, now) = (self.0.lock(), Instant::now());
+        let lane = lanes.get_mut(key).filter(|lane| !lane.waiting.is_empty() && now - lane.since >= STUCK)?;
+        (lane.flights, lane.since) = (1, now);
+        Some(Flight { lanes: self.0.clone(), key: key.clone(), began: now })
     }
 }
 
@@ -102,9 +119,11 @@ impl<T: Item> Lane<T> {
 
 impl<T: Item> Drop for Flight<T> {
     fn drop(&mut self) {
-        let now = Instant::now();
         let mut batches = Vec::new();
-        if let Entry::Occupied(mut entry) = self.lanes.lock().entry(self.key.clone()) {
+        let (mut lanes, now) = (self.lanes.lock(), Instant::now());
+        if let Entry::Occupied(mut entry) = lanes.entry(self.key.clone())
+            && entry.get().since <= self.began
+        {
             let lane = entry.get_mut();
             lane.flights -= 1;
             // A full batch left waiting means that one flight at a time can't keep up.
@@ -117,6 +136,7 @@ impl<T: Item> Drop for Flight<T> {
                 entry.remove();
             }
         }
+        drop(lanes);
         for batch in batches {
             Flight { lanes: self.lanes.clone(), key: self.key.clone(), began: now }.carry(batch);
         }
@@ -180,6 +200,15 @@ mod tests {
     async fn waiting_requests_leave_together_and_each_gets_its_own_outcome() {
         let queue = Queue::default();
         assert_eq!(behind_one_flight(&queue, &[1, 2, 3]).await, [Some((1, 3)), Some((2, 3)), Some((3, 3))]);
+        assert!(queue.0.lock().is_empty());
+    }
+
+    #[tokio::test]
+    async fn requests_overtake_a_flight_that_is_stuck() {
+        let queue = Queue::<Echo>::default();
+        let stuck = queue.enter(0, || Echo(0)).await;
+        assert!(matches!(queue.enter(0, || Echo(1)).await, Turn::Alone(_)));
+        drop(stuck);
         assert!(queue.0.lock().is_empty());
     }
 

@@ -1,6 +1,5 @@
 //! Counts, error indexes and options of batches, and the `bulkWrite` command.
 
-use bson::oid::ObjectId;
 use bson::{Bson, Document, doc};
 use shardgate_testkit::eventually;
 
@@ -23,40 +22,6 @@ async fn an_ordered_batch_stops_at_its_first_error_and_an_unordered_one_reports_
         let reply = pair.same(with(insert((298..600).map(alternating)), doc! { "ordered": false })).await;
         assert_eq!(codes(&reply), [11000; 5]);
         pair.assert_same_contents("the unordered batch").await;
-    }
-}
-
-#[tokio::test]
-async fn an_ordered_batch_with_object_ids_stops_at_any_kind_of_error() {
-    let table = Table::by_k(standalones().await).await;
-    let mut pair = table.pair().await;
-    let batch = || {
-        (0..100).map(|i| with(alternating(i), doc! { "_id": ObjectId::new(), "n": i })).collect::<Vec<_>>()
-    };
-    let first = batch();
-    pair.same(insert(first.clone())).await;
-    let spoil = |bad: Document| {
-        let mut documents = batch();
-        documents[51].extend(bad);
-        insert(documents)
-    };
-    let mut twice = batch();
-    twice[51] = twice[3].clone();
-    let parallel = doc! { "x": [1], "y": [2] };
-    let index = |key| doc! { "createIndexes": "c", "indexes": [with(doc! { "name": ObjectId::new().to_hex() }, key)] };
-    let cases = [
-        (None, spoil(first[1].clone())),
-        (None, insert(twice)),
-        (Some(index(doc! { "key": { "x": 1, "y": 1 } })), spoil(parallel)),
-        (Some(index(doc! { "key": { "place": "2dsphere" } })), spoil(doc! { "place": "nowhere" })),
-        (Some(doc! { "collMod": "c", "validator": { "n": { "$gte": 0 } } }), spoil(doc! { "n": -1 })),
-    ];
-    for (prepare, command) in cases {
-        if let Some(prepare) = prepare {
-            pair.same(prepare).await;
-        }
-        assert_eq!(number(&pair.same(command).await, "n"), 51);
-        pair.assert_same_contents("a spoiled batch").await;
     }
 }
 

@@ -1,9 +1,11 @@
-//! Inserts that share a command still each get their own result.
+//! Writes that share a command still each get their own result.
 
 use bson::{Document, doc};
 use futures::future::join_all;
 
-use crate::kit::{Connection, Session, Table, both, codes, delete, essence, insert, number};
+use crate::kit::{
+    Connection, Session, Table, both, codes, delete, essence, insert, number, standalones, update,
+};
 
 const CLIENTS: usize = 24;
 
@@ -61,4 +63,55 @@ async fn rivals_for_one_id_have_one_winner() {
             assert_eq!(replies.iter().filter(|reply| codes(reply) == [11000]).count(), CLIENTS - 1);
         }
     }
+}
+
+#[tokio::test]
+async fn updates_and_deletes_by_id_each_get_their_own_counts() {
+    let table = Table::unsharded(standalones().await);
+    let mut pair = table.pair().await;
+    pair.same(insert((0..CLIENTS as i32 * 3).map(|id| doc! { "_id": id, "n": 0, "s": "text" }))).await;
+    let mut connections = join_all((0..CLIENTS).map(|_| table.proxy(0))).await;
+    for round in 0..3 {
+        let command = |client: usize| {
+            let id = (round * CLIENTS + client) as i32;
+            let change = |filter, change| update(doc! { "q": filter, "u": change });
+            match client % 8 {
+                0 => change(doc! { "_id": id }, doc! { "$inc": { "n": 1 } }),
+                1 => change(doc! { "_id": id }, doc! { "$set": { "n": 0 } }),
+                2 => change(doc! { "_id": id, "n": 7 }, doc! { "$inc": { "n": 1 } }),
+                3 => change(doc! { "_id": id }, doc! { "$inc": { "s": 1 } }),
+                4 => change(doc! { "_id": id, "n": { "$nonsense": 1 } }, doc! { "$nonsense": {} }),
+                5 => update(doc! { "q": { "_id": -id }, "u": { "new": true }, "upsert": true }),
+                6 => delete(doc! { "_id": id }, 1),
+                _ => delete(doc! { "_id": -id }, 1),
+            }
+        };
+        let commands: Vec<_> = (0..CLIENTS).map(|client| Session::new().retryable(command(client))).collect();
+        let (replies, again) =
+            (at_once(&mut connections, &commands).await, at_once(&mut connections, &commands).await);
+        for client in 0..CLIENTS {
+            let expected = essence(&pair.oracle.run(&command(client)).await);
+            assert_eq!([essence(&replies[client]), essence(&again[client])], [expected.clone(), expected]);
+        }
+        pair.assert_same_contents("a round").await;
+    }
+}
+
+#[tokio::test]
+async fn an_insert_that_waits_for_a_transaction_does_not_hold_up_later_ones() {
+    let table = Table::unsharded(crate::kit::replica_sets().await);
+    let (mut holder, mut waiter, mut other) =
+        (table.proxy(0).await, table.proxy(0).await, table.proxy(0).await);
+    holder.ok(&insert([doc! { "_id": 0 }])).await;
+    let mut session = Session::new();
+    holder.ok(&session.transactional(insert([doc! { "_id": 1 }]), true)).await;
+    let blocked = insert([doc! { "_id": 1 }]);
+    let pass = async {
+        for id in 2..6 {
+            other.ok(&insert([doc! { "_id": id }])).await;
+        }
+        let mut admin = Connection::new(table.cluster.raw().await, "admin");
+        admin.ok(&session.transactional(doc! { "commitTransaction": 1 }, false)).await;
+    };
+    assert_eq!(codes(&tokio::join!(waiter.run(&blocked), pass).0), [11000]);
 }

@@ -11,8 +11,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use futures::try_join;
-use shardgate_protocol::{Code, Doc, Document, Error, INTERNAL_DB, Id, Result, Value, doc};
-use shardgate_protocol::{Command, MAX_WRITE_BATCH};
+use shardgate_protocol::{
+    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, MAX_WRITE_BATCH, Result, Value, array, doc,
+};
 
 use super::{FORMAT, check_format, damaged, durable, find_here, first};
 use crate::{Server, Shard};
@@ -27,6 +28,9 @@ const TIME_STEP_MILLIS: i64 = 60_000;
 /// Of a user's name, by SHA-256.
 const DIGEST_BYTES: usize = 32;
 const SESSIONS_AT_ONCE: usize = 256;
+
+/// From this many claims on, one statement for all of them is the cheaper way.
+const MANY: usize = 5;
 
 /// A session as `mongod` tells them apart: by its id and by a digest of its user's name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,27 +76,62 @@ pub async fn claim(server: &Server, claims: &[Claim], lasting: bool) -> Result<V
     };
     let now = now_millis();
     let at = date(now - now % TIME_STEP_MILLIS);
+    let send = async |statements| {
+        let reply = server.run(upserts(CLAIMS, statements, &concern)).await?;
+        reply.get_doc("writeConcernError").map_or(Ok(()), |error| Err(Error::from_doc(error)))?;
+        Ok::<_, Error>(reply)
+    };
     let mut standing = claims.to_vec();
     let mut open: Vec<usize> = (0..claims.len()).collect();
+    if claims.len() >= MANY {
+        let reply = send(vec![replace_earlier(claims, at)]).await?;
+        if reply.get_i64("nModified") == Some(claims.len() as i64) {
+            return Ok(standing);
+        }
+        open = read_back(server, &mut standing, open).await?;
+    }
     while !open.is_empty() {
-        let statements = open.iter().map(|&index| claims[index].statement(at)).collect();
-        let reply = server.run(upserts(CLAIMS, statements, &concern)).await?;
-        if let Some(error) = reply.get_doc("writeConcernError") {
-            return Err(Error::from_doc(error));
-        }
-        let sent = std::mem::take(&mut open);
-        for refusal in reply.get_array("writeErrors").unwrap_or_default().docs() {
-            let error = Error::from_doc(refusal);
-            let index = refusal.get_i64("index").and_then(|at| sent.get(at as usize));
-            let Some(&index) = index.filter(|_| error.code == Code::DUPLICATE_KEY) else { return Err(error) };
-            match find(server, &claims[index].session).await? {
-                Some(other) if other.txn >= claims[index].txn => standing[index] = other,
-                // An earlier write's claim was inserted at the same moment, or the record has just expired.
-                _ => open.push(index),
-            }
-        }
+        let reply = send(open.iter().map(|&index| claims[index].statement(at)).collect()).await?;
+        let refused = reply.get_array("writeErrors").unwrap_or_default().docs().map(|refusal| {
+            let (error, index) = (Error::from_doc(refusal), refusal.get_i64("index"));
+            let index = index.and_then(|place| open.get(place as usize).copied());
+            index.filter(|_| error.code == Code::DUPLICATE_KEY).ok_or(error)
+        });
+        open = read_back(server, &mut standing, refused.collect::<Result<_>>()?).await?;
     }
     Ok(standing)
+}
+
+/// Puts the records that stand in the places of the `doubtful` claims. Returns those still to be made.
+async fn read_back(server: &Server, claims: &mut [Claim], mut doubtful: Vec<usize>) -> Result<Vec<usize>> {
+    if doubtful.is_empty() {
+        return Ok(doubtful);
+    }
+    let sessions: Array = doubtful.iter().map(|&index| &claims[index].session.0).collect();
+    let reply =
+        server.run(find_all(INTERNAL_DB, CLAIMS, doc! { "_id" => doc! { "$in" => sessions } })).await?;
+    let records = crate::cursor::batch(&reply);
+    let records: Vec<_> = records.iter().map(|record| Claim::parse(record.doc())).collect::<Result<_>>()?;
+    doubtful.retain(|&index| {
+        let claim = &mut claims[index];
+        let record = records.iter().find(|record| record.session == claim.session && record.txn >= claim.txn);
+        record.map(|record| *claim = record.clone()).is_none()
+    });
+    Ok(doubtful)
+}
+
+/// One statement for the claims of sessions that have a record. It costs half of what one each would.
+fn replace_earlier(claims: &[Claim], at: SystemTime) -> Document {
+    let sessions: Array = claims.iter().map(|claim| &claim.session.0).collect();
+    let records: Array = claims.iter().map(|claim| claim.record(at)).collect();
+    let place = doc! { "$indexOfArray" => array![doc! { "$literal" => sessions }, "$_id"] };
+    let new = doc! { "$arrayElemAt" => [doc! { "$literal" => records }, place] };
+    let later = doc! { "$cond" => array![doc! { "$lt" => ["$txn", "$$new.txn"] }, "$$new", "$$ROOT"] };
+    doc! {
+        "q" => doc! { "_id" => doc! { "$in" => sessions } },
+        "u" => [doc! { "$replaceWith" => doc! { "$let" => doc! { "vars" => doc! { "new" => new }, "in" => later } } }],
+        "multi" => true,
+    }
 }
 
 pub async fn find(server: &Server, session: &SessionKey) -> Result<Option<Claim>> {
@@ -105,21 +144,23 @@ pub async fn prepare(shard: &Shard) -> Result<()> {
 }
 
 impl Claim {
+    /// Fails with a duplicate key if it loses.
     fn statement(&self, at: SystemTime) -> Document {
-        let via = self
-            .via
-            .map(|via| doc! { "session" => via.session, "txn" => via.txn, "statement" => via.statement });
+        let earlier = doc! { "_id" => self.session.0, "txn" => doc! { "$lt" => self.txn } };
+        doc! { "q" => earlier, "u" => self.record(at), "upsert" => true }
+    }
+
+    fn record(&self, at: SystemTime) -> Document {
+        let via =
+            |via: Via| doc! { "session" => via.session, "txn" => via.txn, "statement" => via.statement };
         doc! {
-            "q" => doc! { "_id" => self.session.0, "txn" => doc! { "$lt" => self.txn } },
-            "u" => doc! {
-                "txn" => self.txn,
-                "token" => self.token,
-                "member" => self.member,
-                "via" => via,
-                "at" => at,
-                "format" => FORMAT,
-            },
-            "upsert" => true,
+            "_id" => self.session.0,
+            "txn" => self.txn,
+            "token" => self.token,
+            "member" => self.member,
+            "via" => self.via.map(via),
+            "at" => at,
+            "format" => FORMAT,
         }
     }
 
@@ -281,14 +322,17 @@ async fn sessions_on(shard: &Shard, only: Option<&[Id]>) -> Result<Vec<Carried>>
 }
 
 async fn read(shard: &Shard, db: &str, collection: &str, filter: Document) -> Result<Vec<Document>> {
-    let command = doc! {
+    shard.read_all(find_all(db, collection, filter)).await
+}
+
+fn find_all(db: &str, collection: &str, filter: Document) -> Document {
+    doc! {
         "find" => collection,
         "filter" => filter,
         "batchSize" => i32::MAX,
         "readConcern" => doc! { "level" => "local" },
         "$db" => db,
-    };
-    shard.read_all(command).await
+    }
 }
 
 fn upserts(collection: &str, statements: Vec<Document>, concern: &Document) -> Command {

@@ -30,8 +30,8 @@ impl Write<'_> {
     }
 
     async fn deliver_here(self, ticket: &Ticket, shard: &ShardName, part: &Part) -> Result<Outcome> {
-        // The flight holds back the inserts that arrive meanwhile, so that they can leave together.
-        let _flight = match share::offer(self, ticket, shard).await {
+        // The flight holds back the writes that arrive meanwhile, so that they can leave together.
+        let _flight = match share::offer(self, ticket, shard, part).await {
             Shared::Done(outcome) => return outcome,
             Shared::Alone(flight) => flight,
         };
@@ -92,7 +92,7 @@ impl Write<'_> {
         self.read(&reply, part)
     }
 
-    /// The one place where a client's own statements go to a shard, shared inserts aside.
+    /// The one place where a client's own statements go to a shard, shared commands aside.
     async fn transmit(
         self,
         ticket: &Ticket,

@@ -4,7 +4,7 @@ use shardgate_protocol::{Array, Code, Doc, Document, Error, Kind, Result, Value,
 
 use crate::request::wrong_type;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
     Insert,
     Update,

@@ -1,7 +1,8 @@
-//! Claims and single inserts that are waiting for one shard share a command.
+//! Claims and single writes that are waiting for one shard share a command.
 
-mod inserts;
+mod bulk;
 mod names;
+mod singles;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Error, Result};
 use tracing::warn;
 
-pub(super) use inserts::{Shared, offer, suits};
+pub(super) use singles::{Shared, offer, suits};
 
 use crate::Request;
 use crate::coalesce::{Item, Queue, Turn};
@@ -22,10 +23,12 @@ use crate::gate::Ticket;
 #[derive(Default)]
 pub(super) struct Queues {
     claims: Queue<Bid>,
-    inserts: Queue<inserts::Insert>,
+    singles: Queue<singles::Single>,
     names: names::Names,
     /// The shards whose claims have been set to expire.
     prepared: DashSet<ShardName>,
+    /// Those that have `bulkWrite` but refuse it, as they do until an upgrade is finished.
+    without_bulk: DashSet<ShardName>,
 }
 
 struct Bid {
