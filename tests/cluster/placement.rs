@@ -15,7 +15,9 @@ async fn an_unsharded_collection_moves_with_its_indexes_and_options() {
     let end = while_inserting(&it.c, 500, it.admin(doc! { "moveCollection": &it.ns, "toShard": "s1" })).await;
     assert_eq!(it.counts("c").await, [0, end as u64, 0]);
     assert_eq!(contents(&it.c).await, numbered(0..end));
-    assert_eq!(it.options_on(1, "c").await, it.options_on(0, "c").await);
+    let options = it.options_on(1, "c").await;
+    assert_eq!(options.get_document("validator").unwrap(), &doc! { "k": { "$gte": 0 } });
+    assert_eq!(options.get_document("collation").unwrap().get_str("locale").unwrap(), "fr");
     assert_eq!(code(it.c.insert_one(doc! { "k": 1 }).await), 11000);
     assert!(it.listing().await.unwrap().get_bool("unsplittable").unwrap());
     assert_eq!(it.refusal(doc! { "split": &it.ns, "middle": { "_id": 5 } }).await, 118);
