@@ -61,6 +61,39 @@ async fn a_chunk_of_one_key_value_is_marked_jumbo_and_still_moves() {
 }
 
 #[tokio::test]
+async fn bytes_even_out_where_sizes_are_far_from_the_average() {
+    let _settings = SETTINGS.read().await;
+    let it = subject("skewed", false).await;
+    let documents = [bulky(0..400), numbered(400..4000)].concat();
+    it.c.insert_many(&documents).await.unwrap();
+    it.admin(doc! { "configureCollectionBalancing": &it.ns, "enableBalancing": true }).await;
+    eventually("it evens out", || it.is_balanced()).await;
+    let bytes = it.bytes().await;
+    assert!(bytes["s0"].abs_diff(bytes["s1"]) <= 1 << 18, "{bytes:?}");
+    let back = doc! { "ns": &it.ns, "what": "moveChunk.from", "details.from": "s1" };
+    assert_eq!(it.config("changelog").count_documents(back).await.unwrap(), 0);
+    assert_eq!(contents(&it.c).await, documents);
+}
+
+#[tokio::test]
+async fn a_move_that_fails_is_logged_and_tried_again() {
+    let _settings = SETTINGS.read().await;
+    let it = subject("blocked", true).await;
+    let stranger = it.on(1).await.collection("c");
+    stranger.insert_one(doc! { "k": 1 }).await.unwrap();
+    it.c.insert_many(bulky(0..200)).await.unwrap();
+    let aborted = doc! { "ns": &it.ns, "details.note": "aborted", "details.errmsg": "NamespaceExists" };
+    eventually("it fails", || async {
+        it.config("changelog").find_one(aborted.clone()).await.unwrap().is_some()
+    })
+    .await;
+    assert!(!it.is_balanced().await);
+    assert_eq!(stranger.delete_many(doc! {}).await.unwrap().deleted_count, 1);
+    eventually("it evens out", || it.is_balanced()).await;
+    assert!(it.counts("c").await.iter().all(|count| count.abs_diff(100) <= 13));
+}
+
+#[tokio::test]
 async fn a_zone_draws_its_range_however_small() {
     let _settings = SETTINGS.read().await;
     let it = subject("zones", false).await;

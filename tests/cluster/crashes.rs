@@ -3,7 +3,7 @@
 use bson::{Document, doc};
 use shardgate_testkit::{cluster, eventually};
 
-use crate::kit::{Subject, contents, create_index, number, numbered};
+use crate::kit::{Subject, code, contents, create_index, number, numbered};
 
 #[tokio::test]
 async fn a_successor_finishes_what_was_half_done() {
@@ -36,6 +36,23 @@ async fn a_successor_finishes_what_was_half_done() {
     crash_during(&it, it.db.name(), doc! { "drop": "d" }).await;
     assert_eq!(it.counts("d").await, [0, 0]);
     assert_eq!(contents(&it.db.collection("view")).await, numbered(0..10));
+
+    it.shard(doc! { "k": "hashed" }).await;
+    it.c.insert_many(numbered(0..100)).await.unwrap();
+    crash_during(&it, it.db.name(), doc! { "dropDatabase": 1 }).await;
+    assert_eq!([it.names_on(0).await, it.names_on(1).await], [[""; 0]; 2]);
+    assert_eq!(it.listing().await, None);
+
+    // With a shard down from the start, DDL is refused and leaves the other shard as it was.
+    let it = Subject::spread(&cluster, "down").await;
+    cluster.shards[1].servers[0].kill();
+    for command in
+        [doc! { "drop": "c" }, doc! { "dropDatabase": 1 }, create_index(doc! { "a": 1 }, "a", doc! {})]
+    {
+        assert_eq!(code(it.db.run_command(command).await), 6);
+    }
+    assert_eq!(it.indexes_on(0).await, ["_id_", "k_1"]);
+    assert_eq!(it.c.count_documents(doc! { "k": { "$gte": 0, "$lt": 50 } }).await.unwrap(), 50);
 }
 
 async fn crash_during(it: &Subject<'_>, db: &str, command: Document) {

@@ -11,10 +11,9 @@ async fn indexes_are_built_and_dropped_on_every_shard() {
     assert_eq!(reply.get_document("raw").unwrap().len(), 2);
     it.run(create_index(doc! { "b": "text" }, "b", doc! {})).await;
     it.run(create_index(doc! { "k": 1, "u": 1 }, "ku", doc! { "unique": true })).await;
-    assert_eq!(
-        code(it.db.run_command(create_index(doc! { "u": 1 }, "u", doc! { "unique": true })).await),
-        67
-    );
+    // Every document lacks the field, which is a duplicate.
+    let off_the_key = create_index(doc! { "u": 1 }, "u", doc! { "unique": true });
+    assert_eq!(code(it.db.run_command(off_the_key).await), 11000);
     it.move_from(80, "s2").await;
     for shard in 0..3 {
         assert_eq!(it.indexes_on(shard).await, ["_id_", "a", "b", "k_1", "ku"]);

@@ -27,6 +27,9 @@ async fn an_unsharded_collection_moves_with_its_indexes_and_options() {
 async fn a_collection_is_gathered_and_sharded_again_by_another_key() {
     let it = Subject::spread(cluster().await, "gathered").await;
     assert_eq!(it.refusal(doc! { "moveCollection": &it.ns, "toShard": "s2" }).await, 26);
+    it.admin(doc! { "addShardToZone": "s1", "zone": "high" }).await;
+    it.admin(doc! { "updateZoneKeyRange": &it.ns, "min": { "k": 50 }, "max": { "k": 99 }, "zone": "high" })
+        .await;
     let end =
         while_inserting(&it.c, 100, it.admin(doc! { "unshardCollection": &it.ns, "toShard": "s2" })).await;
     assert_eq!(it.counts("c").await, [0, 0, end as u64]);

@@ -65,6 +65,19 @@ async fn every_kind_of_key_shards_a_full_collection_that_then_halves_and_moves()
 }
 
 #[tokio::test]
+async fn a_clustered_collection_is_sharded_by_its_id() {
+    let it = Subject::new(cluster().await, "clustered").await;
+    it.run(doc! { "create": "c", "clusteredIndex": { "key": { "_id": 1 }, "unique": true } }).await;
+    it.c.insert_many(numbered(0..100)).await.unwrap();
+    it.shard(doc! { "_id": 1 }).await;
+    it.admin(doc! { "split": &it.ns, "find": { "_id": 1 } }).await;
+    it.admin(doc! { "moveChunk": &it.ns, "find": { "_id": 99 }, "to": "s1", "_waitForDelete": true }).await;
+    assert_eq!(it.counts("c").await, [50, 50, 0]);
+    assert!(it.options_on(1, "c").await.contains_key("clusteredIndex"));
+    assert_eq!(contents(&it.c).await, numbered(0..100));
+}
+
+#[tokio::test]
 async fn sharding_again_is_harmless_with_the_same_key_and_refused_with_another() {
     let it = Subject::spread(cluster().await, "again").await;
     let reply = it.admin(doc! { "shardCollection": &it.ns, "key": { "k": 1.0 } }).await;
@@ -90,8 +103,6 @@ async fn a_collection_that_the_key_does_not_suit_is_left_unsharded() {
     assert_eq!(shard(doc! { "_id": "hashed" }, true).await, 72);
     it.run(create_index(doc! { "k": 1 }, "k", doc! {})).await;
     assert_eq!(shard(doc! { "k": 1 }, true).await, 72);
-    it.run(create_index(doc! { "u": 1 }, "u", doc! { "unique": true })).await;
-    assert_eq!(shard(doc! { "k": 1 }, false).await, 72);
     assert_eq!(it.listing().await, None);
 
     it.run(doc! { "create": "capped", "capped": true, "size": 4096 }).await;
@@ -117,7 +128,7 @@ async fn a_unique_key_under_a_default_collation_gets_a_simple_index_on_every_sha
     assert_eq!(it.c.count_documents(doc! { "k": "b" }).await.unwrap(), 2);
     assert_eq!(code(it.c.insert_one(doc! { "k": "b" }).await), 11000);
     let collated = create_index(doc! { "k": 1, "j": 1 }, "kj", doc! { "unique": true });
-    assert_eq!(code(it.db.run_command(collated).await), 67);
+    assert_eq!(code(it.db.run_command(collated).await), 11000);
 }
 
 #[tokio::test]

@@ -40,6 +40,9 @@ struct Setback {
 pub(super) async fn run(cx: &Context) {
     let move_ended = Arc::new(Notify::new());
     loop {
+        if cx.catalog().settings.balancer_stopped {
+            cx.balancer.setbacks.0.lock().clear();
+        }
         let catalog = cx.catalog_where(|catalog| !catalog.settings.balancer_stopped).await;
         let started = Instant::now();
         cx.balancer

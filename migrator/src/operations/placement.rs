@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_config_store::catalog::{Collection, CollectionChange, ShardName};
+use shardgate_config_store::catalog::{Change, Collection, CollectionChange, ShardName, ZoneChange};
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Error, Id, KeyPattern, Namespace, Result, doc};
 
@@ -42,7 +42,14 @@ pub(super) async fn unshard(job: &Job) -> Result<Outcome> {
             unique: false,
             unsplittable: true,
         };
-        job.cx.propose(rekey).await?;
+        let unzone = catalog.zones_of(&namespace).iter().map(|zone| {
+            Change::from(ZoneChange::SetRange {
+                namespace: namespace.clone(),
+                range: zone.range.clone(),
+                zone: None,
+            })
+        });
+        job.cx.propose(Vec::from_iter(unzone.chain([rekey.into()]))).await?;
     }
     // A later move finds the cursors that it must wait for by their keys.
     job.outwait(&scope_of(&namespace), WaitsFor::Everything).await?;

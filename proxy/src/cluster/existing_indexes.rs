@@ -6,7 +6,7 @@
 use shardgate_protocol::{Doc, Document, Namespace, doc, order};
 
 use super::current;
-use crate::Request;
+use crate::{Request, index};
 
 /// Fields that say nothing about what an index is.
 const IGNORED: [&str; 3] = ["v", "background", "ns"];
@@ -20,7 +20,8 @@ pub(super) async fn reply(request: &Request, namespace: &Namespace) -> Option<Do
     }
     let primary = request.proxy.shard(&catalog, catalog.primary(namespace.db()).ok()?).ok()?;
     let list = doc! { "listIndexes" => namespace.collection(), "$db" => namespace.db() };
-    let present = primary.read_all(list).await.ok()?;
+    let listed = primary.read_all(list).await.ok()?;
+    let present = Vec::from_iter(listed.into_iter().map(|spec| index::present(collection, spec)));
     let wanted = request.command.documents("indexes").ok().filter(|wanted| !wanted.is_empty())?;
     // An index that names no collation would take the collection's.
     let exists = |spec: &Document| {
