@@ -29,6 +29,10 @@ impl Output {
             let message = format!("{name} cannot be used in a transaction");
             return Err(Error::new(Code::OPERATION_NOT_SUPPORTED_IN_TRANSACTION, message));
         }
+        if request.read_concern().is_some_and(|concern| concern.get_str("level") == Some("linearizable")) {
+            let message = format!("{name} cannot be used with a 'linearizable' read concern level");
+            return Err(Error::new(Code::INVALID_OPTIONS, message));
+        }
         let into = match stage.spec("$merge") {
             Some(spec) => refuse_repeats(spec, name).map(|()| spec.get("into").unwrap_or(Value::NULL))?,
             None => stage.argument(),

@@ -5,6 +5,7 @@
 
 use shardgate_protocol::{Array, Builder, Doc, Document, Kind, Put, Value, array, doc};
 
+use super::Partials;
 use super::fields::top;
 use super::sort::is_by_fields;
 
@@ -19,9 +20,11 @@ const DECIMAL_ZERO: [u8; 16] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x40, 
 #[derive(Default)]
 pub(super) struct Accumulators {
     /// Sums keep what a double would round away, which slows the shards down.
-    pub is_precise: bool,
-    /// The partial fields that hold sums which don't.
-    pub plain_totals: Vec<String>,
+    is_precise: bool,
+    /// Tells these partial fields from those of another facet.
+    prefix: String,
+    /// The partial fields that hold sums which aren't precise.
+    pub sums: Vec<String>,
     /// For the shards' group.
     pub partial: Builder,
     /// For the merging group.
@@ -38,6 +41,14 @@ pub(super) struct Accumulators {
 }
 
 impl Accumulators {
+    pub fn new(partials: Partials, prefix: &str) -> Accumulators {
+        Accumulators {
+            is_precise: partials == Partials::Precise,
+            prefix: prefix.into(),
+            ..Accumulators::default()
+        }
+    }
+
     /// Adds one output field, or fails if it can't be split. `sort` is the order of the input, if it has one.
     pub fn add(&mut self, name: &str, spec: Doc<'_>, sort: Option<Doc<'_>>) -> Option<()> {
         let accumulator = spec.first().filter(|_| spec.iter().count() == 1)?;
@@ -88,7 +99,7 @@ impl Accumulators {
     }
 
     fn partial_field(&mut self, operator: &str, input: impl Put) -> String {
-        let field = format!("p{}", self.fields);
+        let field = format!("{}p{}", self.prefix, self.fields);
         self.fields += 1;
         self.partial.put(&field, doc! { operator => input });
         field
@@ -117,12 +128,12 @@ impl Accumulators {
             return self.precise_sum(input);
         }
         let totals = self.gather("$sum", input);
-        self.plain_totals.push(totals[1..].to_owned());
+        self.sums.push(totals[1..].to_owned());
         doc! { "$sum" => totals }
     }
 
     /// `mongod` adds in twice a double's precision and rounds once. A shard's total would be rounded
-    /// too early, so each number is cut into a coarse part, whose total needs no rounding, and a fine
+    /// too early, so each number is cut into a coarse part, whose total rarely needs rounding, and a fine
     /// part, whose rounding is far below the result's. The fine total never overflows, so its type is
     /// the widest among the inputs, which is what decides the result's.
     fn precise_sum(&mut self, input: Value<'_>) -> Document {
@@ -141,7 +152,9 @@ impl Accumulators {
             }),
         );
         let decimal_zero = Value::new(Kind::Decimal, &DECIMAL_ZERO);
-        let total = |extra| doc! { "$sum" => doc! { "$concatArrays" => array![coarse, fine, [extra]] } };
+        // The last zero also has `$sum` take in the rounding error that it has been carrying.
+        let total =
+            |extra| doc! { "$sum" => doc! { "$concatArrays" => array![coarse, fine, array![extra, 0]] } };
         let widest = doc! { "$type" => doc! { "$sum" => fine } };
         let is_settled = doc! { "$in" => array![doc! { "$type" => "$$total" }, array![widest, "decimal"]] };
         // A shard's total overflowed, though the whole may fit.
@@ -227,8 +240,11 @@ fn with_value(input: Value<'_>, body: impl Fn(&str) -> Document) -> Document {
 }
 
 fn by_type(x: &str, double: Document, long: Document, other: impl Put) -> Document {
-    let is = |name: &str| doc! { "$eq" => array![doc! { "$type" => x }, name] };
-    cond(is("double"), double, cond(is("long"), long, other))
+    cond(is_type(x, "double"), double, cond(is_type(x, "long"), long, other))
+}
+
+fn is_type(x: &str, name: &str) -> Document {
+    doc! { "$eq" => array![doc! { "$type" => x }, name] }
 }
 
 fn leading_bits(x: &str) -> Document {

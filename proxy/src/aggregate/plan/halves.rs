@@ -27,10 +27,12 @@ pub(super) fn of_reducer<'a>(planner: &Planner<'_>, stages: &'a [Stage]) -> Opti
         ));
     }
     let parts = match reducer.spec("$facet") {
-        Some(facets) if planner.needs(reducer).ok()? == Needs::Nothing => of_facets(reducer, facets, sort)?,
-        _ => of_group(reducer, sort, planner.partials)?,
+        Some(facets) if planner.needs(reducer).ok()? == Needs::Nothing => {
+            of_facets(reducer, facets, sort, planner.partials)?
+        }
+        _ => of_group(reducer, sort, Accumulators::new(planner.partials, ""))?,
     };
-    let check = (!parts.plain_totals.is_empty()).then_some(Step::CheckTotals(parts.plain_totals));
+    let check = (!parts.sums.is_empty()).then_some(Step::CheckTotals(parts.sums));
     let merge = check.into_iter().chain([Step::Whole { stages: parts.merge }]).collect();
     Some((Halves { partial: parts.partial, merge, may_overflow: parts.grows }, after))
 }
@@ -39,7 +41,7 @@ pub(super) fn of_reducer<'a>(planner: &Planner<'_>, stages: &'a [Stage]) -> Opti
 struct Parts {
     partial: Vec<Document>,
     merge: Vec<Document>,
-    plain_totals: Vec<String>,
+    sums: Vec<String>,
     grows: bool,
 }
 
@@ -65,7 +67,7 @@ fn counting(stage: &Stage) -> Option<Document> {
     counts.then(|| stage.document.clone())
 }
 
-fn of_group(stage: &Stage, sort: Option<&Stage>, partials: Partials) -> Option<Parts> {
+fn of_group(stage: &Stage, sort: Option<&Stage>, mut split: Accumulators) -> Option<Parts> {
     let argument = stage.argument();
     let spec = argument.as_doc().unwrap_or_default();
     let count = |name: &str| doc! { name => doc! { "$sum" => 1 } };
@@ -90,8 +92,6 @@ fn of_group(stage: &Stage, sort: Option<&Stage>, partials: Partials) -> Option<P
     };
     refuse_repeats(spec, "").and(refuse_repeats(outputs.doc(), "")).ok()?;
 
-    let mut split = Accumulators::default();
-    split.is_precise = partials != Partials::Plain;
     split.merging.put("_id", "$_id");
     split.finishing.put("_id", "$_id");
     for output in outputs.iter() {
@@ -109,7 +109,7 @@ fn of_group(stage: &Stage, sort: Option<&Stage>, partials: Partials) -> Option<P
     merge.push(doc! { "$replaceWith" => split.finishing.finish() });
     merge.extend(then);
     let partial = sort.into_iter().chain([grouping]).collect();
-    Some(Parts { partial, merge, plain_totals: split.plain_totals, grows: split.grows })
+    Some(Parts { partial, merge, sums: split.sums, grows: split.grows })
 }
 
 /// Follows each partial row with a row for each item of these fields.
@@ -128,12 +128,16 @@ fn spreading(fields: &[String]) -> Vec<Document> {
 
 /// Each shard runs every facet's partial half over one reading of its documents, so that the facets
 /// agree with each other, and sends the results as rows `{k: facet, v: document}`.
-fn of_facets(stage: &Stage, facets: Doc<'_>, sort: Option<&Stage>) -> Option<Parts> {
-    let (mut partial, mut merge) = (Builder::new(), Builder::new());
+fn of_facets(stage: &Stage, facets: Doc<'_>, sort: Option<&Stage>, partials: Partials) -> Option<Parts> {
+    let (mut partial, mut merge, mut sums) = (Builder::new(), Builder::new(), Vec::new());
     for (index, facet) in facets.iter().enumerate() {
         let own = parse_pipeline(&stage.document, facet.value).ok().filter(|stages| !stages.is_empty())?;
-        let parts = of_facet(&reorder(sort.cloned().into_iter().chain(own).collect()))?;
         let tag = format!("f{index}");
+        let parts = of_facet(
+            &reorder(sort.cloned().into_iter().chain(own).collect()),
+            Accumulators::new(partials, &tag),
+        )?;
+        sums.extend(parts.sums.iter().map(|field| format!("v.{field}")));
         let pick = [doc! { "$match" => doc! { "k" => tag } }, doc! { "$replaceWith" => "$v" }];
         partial.put(&tag, parts.partial);
         merge.put(facet.name, pick.into_iter().chain(parts.merge).collect::<Array>());
@@ -145,10 +149,10 @@ fn of_facets(stage: &Stage, facets: Doc<'_>, sort: Option<&Stage>) -> Option<Par
         doc! { "$replaceWith" => "$row" },
         doc! { "$unwind" => "$v" },
     ];
-    Some(Parts { partial, merge: vec![doc! { "$facet" => merge.finish() }], grows: true, ..Parts::default() })
+    Some(Parts { partial, merge: vec![doc! { "$facet" => merge.finish() }], sums, grows: true })
 }
 
-fn of_facet(stages: &[Stage]) -> Option<Parts> {
+fn of_facet(stages: &[Stage], split: Accumulators) -> Option<Parts> {
     if stages.iter().any(|stage| mentions(&stage.document, &["$meta"])) {
         return None;
     }
@@ -162,7 +166,7 @@ fn of_facet(stages: &[Stage]) -> Option<Parts> {
             Parts { partial: partial.collect(), merge: documents(rest), ..Parts::default() }
         }
         None => {
-            let mut parts = of_group(next, sort, Partials::Precise)?;
+            let mut parts = of_group(next, sort, split)?;
             parts.merge.extend(documents(after));
             parts
         }

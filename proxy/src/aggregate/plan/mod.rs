@@ -48,7 +48,7 @@ pub(super) struct Plan {
 pub(super) enum Partials {
     /// Each shard's plain totals, which are exact unless one is a double.
     Plain,
-    /// Totals with twice a double's precision.
+    /// Totals with more digits than a double has, since `mongod` adds with more too.
     Precise,
     /// The shards send the documents themselves.
     None,
@@ -59,7 +59,7 @@ pub(super) enum Step {
     Window(Window),
     /// Adds up the shards' counts. Every field but `_id` is one.
     Total,
-    /// Fails unless the plain totals in these fields can be added up exactly.
+    /// Fails unless the plain totals at these paths can be added up exactly.
     CheckTotals(Vec<String>),
     /// Runs per-document stages on a `mongod`, a batch at a time. With a `host`, they join collections there.
     Each {

@@ -89,9 +89,9 @@ impl Scatter<'_> {
         let Some(spec) = stage.spec("$sort") else { return false };
         let is_leading = self.shard.iter().all(|earlier| earlier.has("$match"));
         let key = match (self.planner.is_collated(), is_leading) {
-            (true, true) => self.planner.keys_agree.then(sort::own_key),
+            (true, true) => self.planner.keys_agree.then(|| sort::own_key(&self.shard)),
             (true, false) => None,
-            (false, true) => Some(sort::own_key()),
+            (false, true) => Some(sort::own_key(&self.shard)),
             (false, false) => sort::computed_key(spec),
         };
         key.map(|key| self.push_ordered(stage, key, cursor::descending(spec))).is_some()

@@ -3,7 +3,7 @@
 use shardgate_protocol::{Array, Doc, Document, Value, array, doc};
 
 use super::fields::{is_name, is_path};
-use crate::aggregate::rewrite::literal;
+use crate::aggregate::rewrite::{literal, mentions};
 use crate::aggregate::stage::Stage;
 use crate::cursor::SORT_KEY;
 
@@ -16,9 +16,14 @@ pub(super) fn is_by_fields(spec: Doc<'_>) -> bool {
     !spec.is_empty() && spec.iter().all(|by| is_path(by.key()) && matches!(by.value.as_i64(), Some(1 | -1)))
 }
 
-/// Attaches the key that `mongod` sorted by. It gives the right one only if nothing but filters came first.
-pub(super) fn own_key() -> Document {
-    attach(doc! { "$meta" => "sortKey" })
+/// Attaches the key that `mongod` sorted by. It gives the right one only if nothing but `filters` came first.
+pub(super) fn own_key(filters: &[Document]) -> Document {
+    let key = doc! { "$meta" => "sortKey" };
+    // A lookup by `_id` isn't sorted, and its one document has no key.
+    match filters.iter().any(|filter| mentions(filter, &["_id"])) {
+        true => attach(doc! { "$ifNull" => array![key, Array::new()] }),
+        false => attach(key),
+    }
 }
 
 /// Attaches one piece of metadata as the key.

@@ -9,7 +9,7 @@ use shardgate_protocol::{Doc, Document, INTERNAL_DB, Result, doc};
 
 use super::streams::{bytes_of, chain, read_up_to};
 use super::temporary::Temporary;
-use super::{LARGE_BATCH, Run, detached};
+use super::{LARGE_BATCH, Run};
 use crate::cursor::{self, Batch, BoxStream, Handle, Stream};
 
 /// The most that is sent inside a command, stages included.
@@ -77,7 +77,11 @@ impl Gathered {
         stages: &[Document],
         options: Doc<'_>,
     ) -> Result<(Handle, Document)> {
-        let mut request = detached(&run.settings.evaluator, run.settings.evaluator.deadline)?;
+        // The Stable API's limits are the client's, and the read below goes past them.
+        let evaluator = &run.settings.evaluator;
+        let mut request =
+            evaluator.derive(evaluator.spec, evaluator.body().without(&["apiStrict"]).finish())?;
+        request.deadline = evaluator.deadline;
         (request.login, request.read_preference) = (Login::own(), ReadPreference::PRIMARY);
         let request = Arc::new(request);
         let stages = [&Temporary::unpacking(), stages].concat();

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use shardgate_protocol::{Code, Doc, Document, Error, Kind, Result, Value, doc, order};
 
+use super::lookup::equal_to_any;
 use super::path::{local_values, with_path};
 use super::streams::{bytes_of, read_up_to};
 use super::{LARGE_BATCH, Run};
@@ -63,7 +64,7 @@ pub(super) async fn search(run: &Run, from: &Query, graph: &Graph, key: &Documen
 }
 
 fn filter(graph: &Graph, values: &[Value<'_>]) -> Document {
-    let connected = doc! { graph.connect_to => doc! { "$in" => values } };
+    let connected = equal_to_any(&graph.connect_to, values);
     // Null connects to null, but not to a missing field.
     let has_null = values.iter().any(|value| value.kind() == Kind::Null);
     let present = has_null.then(|| doc! { graph.connect_to => doc! { "$exists" => true } });

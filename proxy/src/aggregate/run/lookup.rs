@@ -93,7 +93,7 @@ fn query(join: &Join, values: &[Value<'_>]) -> Query {
     query
 }
 
-fn equal_to_any(field: &str, values: &[Value<'_>]) -> Document {
+pub(super) fn equal_to_any(field: &str, values: &[Value<'_>]) -> Document {
     let equal = |value: &Value<'_>| doc! { field => doc! { "$eq" => value } };
     // In `$in`, a regular expression is a pattern, and a document that starts with a dollar is an error.
     let is_special = |value: &Value<'_>| {

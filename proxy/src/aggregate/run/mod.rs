@@ -44,7 +44,7 @@ const REMEMBERED_PLANS: usize = 4096;
 pub(crate) struct State {
     /// The temporary collections that this proxy is using.
     temporaries: Mutex<HashSet<String>>,
-    /// Hashes of the plans whose plain totals were not exact, so that the next run doesn't try them.
+    /// Hashes of the plans whose totals were not exact, so that the next run doesn't try them.
     inexact: Mutex<HashSet<u64>>,
     hasher: RandomState,
 }
@@ -151,7 +151,8 @@ impl Run {
             if !is_guess && !plan.may_overflow {
                 return self.start(plan, &opening).await;
             }
-            let hash = state.hasher.hash_one((&plan.namespace, &plan.shards_part.last()));
+            let unfiltered: Vec<_> = plan.shards_part.iter().filter(|stage| !stage.has("$match")).collect();
+            let hash = state.hasher.hash_one((&plan.namespace, unfiltered));
             if is_guess && state.inexact.lock().contains(&hash) {
                 partials = Partials::Precise;
                 continue;

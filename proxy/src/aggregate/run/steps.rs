@@ -23,7 +23,7 @@ impl Run {
             Step::Total => deferred(async move {
                 Ok(Box::new(totals::add_counts(&cursor::collect(input).await?)) as BoxStream)
             }),
-            Step::CheckTotals(fields) => totals::check(input, fields),
+            Step::CheckTotals(sums) => totals::check(input, sums),
             Step::Each { stages, host } => flat_map(Chunks::new(input, CHUNK_BYTES), move |rows| {
                 let request = if host.is_some() { &self.settings.reader } else { &self.settings.evaluator };
                 let (request, ticket) = (request.clone(), self.ticket().clone());

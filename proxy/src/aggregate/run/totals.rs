@@ -24,13 +24,13 @@ pub(super) fn add_counts(rows: &[Document]) -> Vec<Document> {
 }
 
 /// Passes the rows on, or fails with [`INEXACT`].
-pub(super) fn check(input: BoxStream, fields: Vec<String>) -> BoxStream {
-    Box::new(Check { input, columns: fields.into_iter().map(|field| (field, Seen::default())).collect() })
+pub(super) fn check(input: BoxStream, sums: Vec<String>) -> BoxStream {
+    Box::new(Check { input, sums: sums.into_iter().map(|sum| (sum, Seen::default())).collect() })
 }
 
 struct Check {
     input: BoxStream,
-    columns: Vec<(String, Seen)>,
+    sums: Vec<(String, Seen)>,
 }
 
 #[derive(Default)]
@@ -62,8 +62,8 @@ impl Stream for Check {
     fn next(&mut self, want: Option<usize>) -> BoxFuture<'_, Result<Batch>> {
         Box::pin(async move {
             let batch = self.input.next(want).await?;
-            for (field, seen) in &mut self.columns {
-                batch.documents.iter().filter_map(|row| row.get(field)).for_each(|total| seen.add(total));
+            for (sum, seen) in &mut self.sums {
+                batch.documents.iter().filter_map(|row| row.get_path(sum)).for_each(|total| seen.add(total));
                 if !seen.is_exact() {
                     return Err(Error::new(INEXACT, "a shard's total was rounded"));
                 }
