@@ -1,9 +1,12 @@
 //! A protected cluster, set up as `docs/security.md` says.
 
+use std::path::PathBuf;
+
+use futures::future::join_all;
 use shardgate_protocol::{Code, Document, Error, doc};
 use shardgate_testkit::{
-    Access, Cluster, Deployment, Member, MongodOptions, RawClient, cluster, mongodb_version, scratch_dir,
-    shared, unique_name,
+    Access, Cluster, ClusterBuilder, Deployment, Member, MongodOptions, ROOT_PASSWORD, ROOT_USER, RawClient,
+    cluster, mongodb_version, scratch_dir, shared, unique_name,
 };
 
 /// Of every user that a test creates.
@@ -11,28 +14,35 @@ pub const PASSWORD: &str = "a-users-own-secret";
 /// Of Shardgate's own account.
 pub const OWN_PASSWORD: &str = "shardgates-own-secret";
 
-/// One `serve` process and two standalones, on which Shardgate has its least roles.
+/// Two standalones, on which Shardgate has its least roles.
 pub async fn protected() -> &'static Cluster {
-    shared!(Cluster, start_protected())
+    shared!(Cluster, async {
+        with_least_roles(cluster!().separate(1, 1, 1), join_all([0, 1].map(protected_server)).await).await
+    })
 }
 
-async fn start_protected() -> Cluster {
-    let shards = futures::future::join_all([0, 1].map(protected_server)).await;
-    for shard in &shards {
-        create_own_account(shard).await;
-    }
-    let file = scratch_dir("credentials").join("account");
-    std::fs::write(&file, format!("shardgate:{OWN_PASSWORD}\n")).unwrap();
-    let builder = cluster!().auth().spares(2).balancer();
-    let cluster =
-        builder.args("proxy", &["--shard-credentials-file", file.to_str().unwrap()]).start_on(shards).await;
-    let add =
-        |index: usize| doc! { "addShard" => cluster.shards[index].address(), "name" => format!("s{index}") };
+/// Shardgate's account is in a file, and the shards' addresses have no credentials.
+pub async fn with_least_roles(builder: ClusterBuilder, shards: Vec<Deployment>) -> Cluster {
+    join_all(shards.iter().map(create_own_account)).await;
+    let file = credentials_file("shardgate", OWN_PASSWORD);
+    let flags = ["--shard-credentials-file", file.to_str().unwrap()];
+    let builder = builder.auth().spares(2).balancer().args("proxy", &flags).args("migrator", &flags);
+    let cluster = builder.start_on(shards).await;
+    let add = |index: usize| {
+        let uri = cluster.shards[index].uri().replace(&format!("{ROOT_USER}:{ROOT_PASSWORD}@"), "");
+        doc! { "addShard" => uri, "name" => format!("s{index}") }
+    };
     nobody(&cluster.proxies[0]).await.ok("admin", add(0)).await;
     let mut root = cluster.raw().await;
     root.ok("admin", add(1)).await;
     root.ok("admin", doc! { "balancerStop" => 1 }).await;
     cluster
+}
+
+pub fn credentials_file(user: &str, password: &str) -> PathBuf {
+    let file = scratch_dir("credentials").join("account");
+    std::fs::write(&file, format!("{user}:{password}\n")).unwrap();
+    file
 }
 
 /// A standalone whose only user is `root`.
@@ -43,7 +53,7 @@ pub async fn protected_server(index: usize) -> Deployment {
 }
 
 async fn create_own_account(server: &Deployment) {
-    let mut root = server.servers[0].raw().await;
+    let mut root = server.primary().await.raw().await;
     let role = json(
         r#"{"createRole": "shardgate",
             "roles": ["readWriteAnyDatabase", "dbAdminAnyDatabase", "clusterMonitor", "restore"],

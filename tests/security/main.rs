@@ -5,6 +5,7 @@ mod commands;
 mod fixture;
 mod logins;
 mod overload;
+mod own_account;
 mod privacy;
 mod replica_sets;
 mod samples;

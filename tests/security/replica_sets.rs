@@ -6,12 +6,13 @@ use std::time::Duration;
 use bson::{Document, doc};
 use mongodb::options::{ReadPreference, SelectionCriteria};
 use mongodb::{Client, Collection};
+use shardgate_protocol::{Code, Id};
 use shardgate_testkit::{
     Access, Cluster, Deployment, MongodOptions, cluster, eventually, mongodb_version, shared,
 };
 use tokio::sync::Mutex;
 
-use crate::fixture::{find_id, first_batch, spread_database};
+use crate::fixture::{assert_refused, find_id, first_batch, json, spread_database, with_least_roles};
 
 /// `s0` has one member and `s1` three. For one test at a time.
 async fn replicated() -> (&'static Cluster, impl Drop) {
@@ -22,7 +23,7 @@ async fn replicated() -> (&'static Cluster, impl Drop) {
             Deployment::start(MongodOptions { members, access, version, ..MongodOptions::default() })
         };
         let (small, large) = tokio::join!(set(0, 1), set(1, 3));
-        cluster!().auth().tls().separate(1, 2, 1).start_on(vec![small, large]).await
+        with_least_roles(cluster!().tls().separate(1, 2, 1), vec![small, large]).await
     };
     (shared!(Cluster, start), TURN.lock().await)
 }
@@ -121,6 +122,64 @@ async fn a_session_reads_its_own_writes_from_secondaries_through_another_proxy()
     replicate("off").await;
     let both = read.count_documents(doc! { "_id": { "$in": [-1, id] } }).selection_criteria(secondary());
     assert_eq!(both.session(&mut reading).await.unwrap(), 2);
+}
+
+#[tokio::test]
+async fn read_preferences_follow_tags_and_write_concerns_reach_the_set() {
+    let (cluster, _turn) = replicated().await;
+    let (db, primary) = (spread_database(cluster, "tagged").await, cluster.shards[1].primary().await);
+    let tagged = cluster.shards[1].servers.iter().find(|it| it.address() != primary.address()).unwrap();
+    let admin = primary.client().await.database("admin");
+    let mut reply = admin.run_command(doc! { "replSetGetConfig": 1 }).await.unwrap();
+    let config = reply.get_document_mut("config").unwrap();
+    config.insert("version", config.get_i32("version").unwrap() + 1);
+    let mut members =
+        config.get_array_mut("members").unwrap().iter_mut().filter_map(|it| it.as_document_mut());
+    members
+        .find(|it| it.get_str("host").unwrap() == tagged.address())
+        .unwrap()
+        .insert("tags", doc! { "use": "reports" });
+    admin.run_command(doc! { "replSetReconfig": &*config }).await.unwrap();
+
+    let mut client = cluster.raw().await;
+    let insert = |id, w| {
+        json(&format!(r#"{{"insert": "c", "documents": [{{"_id": {id}}}], "writeConcern": {{"w": {w}}}}}"#))
+    };
+    client.ok(&db, insert(20, 3)).await;
+    assert_refused(&client.run(&db, insert(21, 4)).await, Code::UNSATISFIABLE_WRITE_CONCERN, "");
+    let mut direct = tagged.raw().await;
+    direct.ok(&db, json(r#"{"profile": 2}"#)).await;
+    let preference = json(
+        r#"{"mode": "nearest", "tags": [{"use": "none"}, {"use": "reports"}], "maxStalenessSeconds": 90}"#,
+    );
+    for _ in 0..10 {
+        assert_eq!(
+            first_batch(&client.ok(&db, find_id(20).with("$readPreference", &preference)).await).len(),
+            1
+        );
+    }
+    let served = json(r#"{"count": "system.profile", "query": {"command.filter._id": 20}}"#);
+    assert_eq!(direct.ok(&db, served.with("$readPreference", &preference)).await.get_i64("n"), Some(10));
+}
+
+#[tokio::test]
+async fn transactions_are_limited_and_a_dead_proxys_are_aborted() {
+    let (cluster, _turn) = replicated().await;
+    let db = spread_database(cluster, "transactions").await;
+    let proxy = cluster.spawn_member("proxy", &["--max-transactions", "1"]);
+    proxy.ready().await;
+    let begin = || {
+        let update = r#"{"update": "c", "updates": [{"q": {"_id": 1}, "u": {"n": 1}}], "startTransaction": true, "autocommit": false}"#;
+        json(update).with("txnNumber", 1_i64).with("lsid", shardgate_protocol::doc! { "id" => Id::random() })
+    };
+    let mut client = proxy.raw().await;
+    client.ok(&db, begin()).await;
+    assert_refused(&client.run(&db, begin()).await, Code::TEMPORARILY_UNAVAILABLE, "limit of 1 transactions");
+
+    // The move has to fence the proxy, with the least roles, and end another user's transaction.
+    proxy.kill();
+    cluster.move_chunk(&format!("{db}.c"), doc! { "_id": 1 }, "s1").await;
+    assert_eq!(first_batch(&cluster.raw().await.ok(&db, find_id(1)).await), [json(r#"{"_id": 1}"#)]);
 }
 
 #[tokio::test]
