@@ -1,6 +1,6 @@
 //! Shardgate's connections to its shards: discovery, pools, logins and the fence check.
 //!
-//! Nothing here sends a request twice, and no connection carries a request before its member has
+//! Nothing here resends a request that may have run, and no connection carries a request before its member has
 //! been checked against the server's fence records.
 
 mod address;

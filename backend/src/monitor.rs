@@ -187,7 +187,10 @@ impl Server {
         loop {
             let mut began = Instant::now();
             let error = tokio::select! {
-                Err(error) = self.follow(&mut began, &mut reported) => error,
+                ended = self.follow(&mut began, &mut reported) => match ended {
+                    Ok(()) => continue,
+                    Err(error) => error,
+                },
                 () = self.suspected.notified() => {
                     sleep(RETRY).await;
                     continue;
@@ -206,14 +209,19 @@ impl Server {
         }
     }
 
-    /// Follows the server over one connection, until that fails.
+    /// Follows the server over one connection, until that fails or needs a new login.
     async fn follow(&self, began: &mut Instant, reported: &mut Option<Code>) -> Result<()> {
         let (mut connection, mut description) =
             self.within_deadline(self.greet(&Login::own(), Purpose::Monitoring)).await?;
         let (mut round_trip, mut identified) = (None::<Duration>, false);
         loop {
             if description.is_readable() {
-                let sample = self.within_deadline(self.check(&mut connection, &mut identified)).await?;
+                let had_access = identified;
+                let sample = match self.within_deadline(self.check(&mut connection, &mut identified)).await {
+                    // Shardgate's account may have been replaced by another.
+                    Err(error) if error.code == Code::UNAUTHORIZED && had_access => return Ok(()),
+                    checked => checked?,
+                };
                 description.round_trip =
                     *round_trip.insert(round_trip.map_or(sample, |old| (old * 4 + sample) / 5));
             }

@@ -145,35 +145,41 @@ impl Server {
         }
         const OWN: &Login = &Login::own();
         let login = if login.0 == Who::Nobody && self.target.account.is_absent() { OWN } else { login };
-        let turn = self.pool.turn(login, lane).await.map_err(SendError::NotSent)?;
-        let pooled = match turn.idle_connection() {
-            Some(pooled) => pooled,
-            None => Box::pin(self.open(login, lane)).await.map_err(SendError::NotSent)?,
-        };
-        let began = Instant::now();
-        let mut exchange = Exchange::new(self, turn, pooled, pin);
-        match exchange.run(command).await {
-            Ok(reply) => {
-                let now = Instant::now();
-                exchange.finish(now);
-                if lane != Lane::Awaiting {
-                    self.site.metrics.seconds.observe((now - began).as_secs_f64());
+        loop {
+            let turn = self.pool.turn(login, lane).await.map_err(SendError::NotSent)?;
+            let (pooled, reused) = match turn.idle_connection() {
+                Some(pooled) => (pooled, true),
+                None => (Box::pin(self.open(login, lane)).await.map_err(SendError::NotSent)?, false),
+            };
+            let began = Instant::now();
+            let mut exchange = Exchange::new(self, turn, pooled, pin);
+            let reply = exchange.run(command).await.map_err(|(stage, cause)| self.lost(stage, cause))?;
+            let now = Instant::now();
+            exchange.finish(now);
+            if lane != Lane::Awaiting {
+                self.site.metrics.seconds.observe((now - began).as_secs_f64());
+            }
+            let Some(code) = failure(&reply) else { return Ok(reply) };
+            if code.is_state_change() {
+                self.heed_state_change(&reply);
+            } else if code == Code::UNAUTHORIZED && login.0 != Who::Nobody && is_logged_out(&reply) {
+                self.pool.forget(login);
+                // The server refused to start it, and a new connection uses the account that replaced this one.
+                if reused && login.0 == Who::Own {
+                    continue;
                 }
-                self.heed(login, &reply);
-                Ok(reply)
             }
-            Err((stage, cause)) => {
-                self.site.metrics.broken.inc();
-                self.suspect();
-                let (shard, address) = (&self.site.name, &self.address);
-                let lost = format!("lost the connection to shard {shard} ({address}): {cause}");
-                Err(match stage {
-                    Stage::Sent => {
-                        SendError::OutcomeUnknown(unreachable(lost + "; the request may have run"))
-                    }
-                    _ => SendError::NotSent(unreachable(lost)),
-                })
-            }
+            return Ok(reply);
+        }
+    }
+
+    fn lost(&self, stage: Stage, cause: std::io::Error) -> SendError {
+        self.site.metrics.broken.inc();
+        self.suspect();
+        let lost = format!("lost the connection to shard {} ({}): {cause}", self.site.name, self.address);
+        match stage {
+            Stage::Sent => SendError::OutcomeUnknown(unreachable(lost + "; the request may have run")),
+            _ => SendError::NotSent(unreachable(lost)),
         }
     }
 
@@ -193,28 +199,11 @@ impl Server {
         Ok(self.pool.adopt(connection, greeting, room))
     }
 
-    /// Acts on a reply that says that the server stepped down, is shutting down or forgot the login.
-    fn heed(&self, login: &Login, reply: &Document) {
-        let failure = reply.iter().find_map(|element| match element.name {
-            b"code" => Some(reply.doc()),
-            b"writeConcernError" => element.value.as_doc(),
-            _ => None,
-        });
-        let Some(code) = failure.and_then(|failure| failure.get_i64("code")) else { return };
-        // A server logs a user's connections out when the user is replaced, even by one with the same keys.
-        if Code(code as i32) == Code::UNAUTHORIZED
-            && reply.get_str("errmsg").is_some_and(|message| message.ends_with("requires authentication"))
-        {
-            self.pool.forget(login);
-        }
-        if Code(code as i32).is_state_change() {
-            self.site.metrics.state_changes.inc();
-            if !reply
-                .get_doc("topologyVersion")
-                .is_some_and(|version| self.description.load().covers(version))
-            {
-                self.suspect();
-            }
+    /// Stops choosing this server, unless its monitor has heard from it since.
+    fn heed_state_change(&self, reply: &Document) {
+        self.site.metrics.state_changes.inc();
+        if !reply.get_doc("topologyVersion").is_some_and(|version| self.description.load().covers(version)) {
+            self.suspect();
         }
     }
 
@@ -224,6 +213,21 @@ impl Server {
             self.suspected.notify_one();
         }
     }
+}
+
+/// The code of a reply's error or write concern error.
+fn failure(reply: &Document) -> Option<Code> {
+    let code = reply.iter().find_map(|element| match element.name {
+        b"code" => element.value.as_i64(),
+        b"writeConcernError" => element.value.as_doc()?.get_i64("code"),
+        _ => None,
+    });
+    code.map(|code| Code(code as i32))
+}
+
+/// A server logs a user's connections out when the user is dropped, or replaced by one with the same keys.
+fn is_logged_out(reply: &Document) -> bool {
+    reply.get_str("errmsg").is_some_and(|message| message.ends_with("requires authentication"))
 }
 
 fn overflows(command: &Command) -> bool {
