@@ -180,9 +180,9 @@ pub(crate) fn translate(reply: Document, shard: &ShardName) -> Document {
             extra: error.extra.without(&["codeName"]).finish(),
         })
     };
-    if let Some(concern) = reply.get_doc("writeConcernError") {
-        let Some(error) = unreachable(concern) else { return reply };
-        return reply.with("writeConcernError", error.to_reply().without(&["ok"]).finish());
-    }
+    let reply = match reply.get_doc("writeConcernError").and_then(unreachable) {
+        Some(error) => reply.with("writeConcernError", error.to_reply().without(&["ok"]).finish()),
+        None => reply,
+    };
     if reply.flag("ok") { reply } else { unreachable(reply.doc()).map_or(reply, |error| error.to_reply()) }
 }
