@@ -23,8 +23,11 @@ use crate::status;
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// Long enough for a live member to find a new leader.
 const SILENT_AFTER: Duration = Duration::from_millis(1500);
-/// A server that takes longer counts as unreachable, until the next try.
-const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+/// A server that takes longer counts as unreachable, until the next try. Giving up drops a connection
+/// that is half made, so with too little patience a slow server would never be reached.
+const ANSWER_WITHIN: Duration = Duration::from_secs(20);
+/// For a server that has been declared dead.
+const SIGN_OF_LIFE_WITHIN: Duration = Duration::from_secs(5);
 
 /// Fences silent members: any, if this migrator is the active one, and otherwise only that one.
 pub(crate) async fn watch(cx: Context) {
@@ -59,9 +62,11 @@ pub(crate) async fn revive(cx: Context) {
         let catalog = cx.catalog_where(|catalog| !catalog.marks.dead_servers.is_empty()).await;
         tokio::time::sleep(Duration::from_secs(1)).await;
         for shard in catalog.shards.keys().filter_map(|name| cx.shard(name).ok()) {
-            for server in in_time(shard.servers()).await.unwrap_or_default() {
+            for server in within(SIGN_OF_LIFE_WITHIN, shard.servers()).await.unwrap_or_default() {
                 let ping = server.run_urgently(doc! { "ping" => 1, "$db" => "admin" });
-                if is_declared_dead(&catalog, server.address()) && in_time(ping).await.is_ok() {
+                if is_declared_dead(&catalog, server.address())
+                    && within(SIGN_OF_LIFE_WITHIN, ping).await.is_ok()
+                {
                     drop(cx.propose(MemberChange::Revive(server.address().to_lowercase())).await);
                 }
             }
@@ -168,7 +173,11 @@ where
         in_time(shard.servers()).await.map_err(|error| unreachable(format!("shard {}", shard.name()), error))
     });
     let servers = try_join_all(servers).await?.concat();
-    let results = join_all(servers.iter().map(|server| in_time(act(Arc::clone(server))))).await;
+    let ask = |server: &Arc<Server>| {
+        let dead = is_declared_dead(catalog, server.address());
+        within(if dead { SIGN_OF_LIFE_WITHIN } else { ANSWER_WITHIN }, act(Arc::clone(server)))
+    };
+    let results = join_all(servers.iter().map(ask)).await;
     servers.iter().zip(results).try_for_each(|(server, result)| match result {
         Err(error) if error.code.is_retryable() && is_declared_dead(catalog, server.address()) => Ok(()),
         Err(error) if error.code.is_retryable() => {
@@ -179,6 +188,10 @@ where
 }
 
 async fn in_time<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Error::new(Code::NETWORK_TIMEOUT, format!("no answer in {} s", ANSWER_WITHIN.as_secs()));
-    tokio::time::timeout(ANSWER_WITHIN, request).await.map_err(late)?
+    within(ANSWER_WITHIN, request).await
+}
+
+async fn within<T>(limit: Duration, request: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Error::new(Code::NETWORK_TIMEOUT, format!("no answer in {} s", limit.as_secs()));
+    tokio::time::timeout(limit, request).await.map_err(late)?
 }

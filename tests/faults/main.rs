@@ -7,13 +7,13 @@ mod config_store;
 mod history;
 mod nemesis;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
 use futures::TryStreamExt;
 use futures::future::join_all;
+use mongodb::Client;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use shardgate_testkit::{
@@ -88,17 +88,24 @@ async fn run(cluster: Cluster, faults: bool) {
     for workload in &workloads {
         println!("{}: {} moves, {}", workload.name, workload.moves.load(SeqCst), workload.history.summary());
         assert_eq!(workload.history.violations(), [""; 0]);
+        assert!(faults || workload.moves.load(SeqCst) >= LEAST_MOVES);
         assert!(faults || workload.history.errors().is_empty(), "{:#?}", workload.history.errors());
     }
-    join_all(workloads.iter().map(|workload| check_end_state(&cluster, workload))).await;
-    println!("no copy was left {:?} after the last fault", healed.elapsed());
-    assert!(!is_timed() || healed.elapsed() < COPIES_GONE_WITHIN);
+    let (proxy, shards) =
+        (cluster.client().await, join_all(cluster.shards.iter().map(|it| it.client())).await);
+    let contents = join_all(workloads.iter().map(|workload| at_rest(&proxy, &shards, workload))).await;
+    let took = healed.elapsed();
+    println!("no copy was left {took:?} after the last fault");
+    for (workload, documents) in workloads.iter().zip(contents) {
+        check_end_state(&proxy, workload, &documents).await;
+    }
+    assert!(!is_timed() || took < COPIES_GONE_WITHIN);
 }
 
-/// The shards hold exactly what the proxy shows, each document where its key leads.
-async fn check_end_state(cluster: &Cluster, workload: &Arc<Workload>) {
-    let read = async |client: mongodb::Client| -> mongodb::error::Result<Vec<Document>> {
-        workload.collection(&client).find(doc! {}).projection(doc! { "pad": 0 }).await?.try_collect().await
+/// Waits until the shards hold exactly what the proxy shows, and returns that.
+async fn at_rest(proxy: &Client, shards: &[Client], workload: &Workload) -> Vec<Document> {
+    let read = async |client: &Client| -> mongodb::error::Result<Vec<Document>> {
+        workload.collection(client).find(doc! {}).projection(doc! { "pad": 0 }).await?.try_collect().await
     };
     let ids = |documents: &[Document]| {
         let mut ids =
@@ -106,19 +113,23 @@ async fn check_end_state(cluster: &Cluster, workload: &Arc<Workload>) {
         ids.sort();
         ids
     };
-    let documents = eventually_ok("no stray copy is left", || async {
-        let (shown, mut stored) = (read(cluster.client().await).await?, Vec::new());
-        for shard in &cluster.shards {
-            stored.extend(read(shard.client().await).await?);
+    eventually_ok("no stray copy is left", || async {
+        let (shown, mut stored) = (read(proxy).await?, Vec::new());
+        for shard in shards {
+            stored.extend(read(shard).await?);
         }
         let counts = format!("{} shown and {} stored", shown.len(), stored.len());
         if ids(&shown) == ids(&stored) { Ok(shown) } else { Err(Box::<dyn std::error::Error>::from(counts)) }
     })
-    .await;
-    workload.history.check_end(&documents);
+    .await
+}
+
+/// The documents agree with the history, and each is where its key leads.
+async fn check_end_state(proxy: &Client, workload: &Workload, documents: &[Document]) {
+    workload.history.check_end(documents);
     assert_eq!(workload.history.violations(), [""; 0]);
 
-    let collection = workload.collection(&cluster.client().await);
+    let collection = workload.collection(proxy);
     let mut targeted = 0;
     for key in 0..KEYS {
         targeted +=
