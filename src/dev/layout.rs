@@ -37,6 +37,12 @@ impl Layout {
             layout.replica_sets || !args.replica_sets,
             "the shards in {path} are standalones; for --replica-sets, give --dir another directory"
         );
+        for Shard { name, .. } in &layout.shards {
+            ensure!(
+                dir.path().join(name).is_dir(),
+                "the data of {name} is missing from {path}; put it back, or remove the whole directory to start anew"
+            );
+        }
         layout.mongodb_version = args.mongodb_version.clone().or(layout.mongodb_version);
         for index in layout.shards.len()..args.shards.into() {
             layout.shards.push(Shard { name: format!("shard{index}"), address: free_address() });
@@ -45,6 +51,9 @@ impl Layout {
     }
 
     pub fn save(&self, dir: &StateDir) -> Result<()> {
+        for shard in &self.shards {
+            std::fs::create_dir_all(dir.path().join(&shard.name))?;
+        }
         dir.save(FILE, self)?;
         // The directory is often made inside somebody's repository.
         Ok(std::fs::write(dir.path().join(".gitignore"), "*\n")?)

@@ -39,7 +39,6 @@ impl Mongod {
         std::net::TcpListener::bind(address)
             .with_context(|| format!("{name} needs {address} again; stop what is using it"))?;
         let (data, log) = (dir.join(name), dir.join(format!("{name}.log")));
-        fs::create_dir_all(&data)?;
         let output = File::create(&log)?;
 
         let mut mongod = Command::new(program);

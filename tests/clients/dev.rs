@@ -54,6 +54,11 @@ async fn its_advice_works_and_the_data_survives_a_restart() {
         connect(&format!("mongodb://{listen}")).await.database("shop").collection::<Document>("orders");
     assert_eq!(orders.count_documents(doc! {}).await.unwrap(), 1000);
     assert!(dev.terminate().await.success());
+
+    // An empty server in its place would make half of the orders pass for all.
+    fs::remove_dir_all(dir.join("shard1")).unwrap();
+    let (succeeded, output) = outcome_of(dev_command(&dir, &listen, &[])).await;
+    assert!(!succeeded && output.contains("the data of shard1 is missing"), "{output}");
 }
 
 #[tokio::test]
