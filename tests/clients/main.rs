@@ -6,6 +6,7 @@ mod gui;
 mod mongosh;
 mod node;
 mod pymongo;
+mod secured;
 mod serve;
 mod tools;
 
