@@ -42,7 +42,8 @@ impl Data {
     pub fn resized(self, percent: u32, bytes: Option<usize>) -> Data {
         // No workload can do with fewer than one document for each group.
         let documents = (self.documents * i64::from(percent) / 100).max(self.documents.min(GROUPS));
-        Data { documents, bytes: bytes.unwrap_or(self.bytes), ..self }
+        let chunks = self.chunks * percent as usize / 100;
+        Data { documents, chunks, bytes: bytes.unwrap_or(self.bytes), ..self }
     }
 
     /// The same for all workloads that can share the collection.

@@ -41,7 +41,7 @@ struct Args {
     /// In place of each workload's own number
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     connections: Option<u16>,
-    /// The number of documents, as a percentage of each workload's own
+    /// The number of documents and chunks, as a percentage of each workload's own
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     scale: u32,
     /// The size of a document, in place of each workload's own
