@@ -108,10 +108,11 @@ async fn drain(spread: &Spread<'_>, shard: &str) {
     eventually_ok("the primary is elsewhere", || cluster.try_admin(relocate.clone())).await;
     spread.balance(true).await;
     cluster.admin(doc! { "balancerStart": 1 }).await;
-    let state = || async {
-        cluster.admin(doc! { "removeShard": shard }).await.get_str("state").unwrap() == "completed"
-    };
-    eventually("the shard is drained", state).await;
+    eventually_ok("the shard is drained", || async {
+        let reply = cluster.admin(doc! { "removeShard": shard }).await;
+        if reply.get_str("state").unwrap() == "completed" { Ok(()) } else { Err(reply) }
+    })
+    .await;
     cluster.admin(doc! { "balancerStop": 1 }).await;
 }
 

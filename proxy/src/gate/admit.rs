@@ -138,14 +138,6 @@ impl Proxy {
             Box::pin(outwait(self, hold, *held_since.get_or_insert_with(Instant::now))).await?;
         }
     }
-
-    /// Gives up the holds that are waiting for a request which is itself waiting.
-    pub async fn abort_holds_behind(&self, ticket: &Ticket) {
-        for hold in self.gate.catalog().holds.values().filter(|hold| ticket.delays(hold)) {
-            // The request asks again after its next pause.
-            drop(decide(self, hold).await);
-        }
-    }
 }
 
 /// A hold that keeps back a request with these touches.

@@ -15,6 +15,7 @@ use super::guard::{Guard, Wish};
 use super::lease::Lease;
 use super::store::{self, Store};
 use super::verdict::{Ruling, Standing, rule};
+use super::wait;
 use crate::gate::{Access, Touch};
 
 /// Why a document can't be written.
@@ -69,7 +70,7 @@ impl Guard<'_> {
         open.keys().for_each(|id| lease.settle_later(&index.entries, id));
         let (mut obstacles, mut standing) = (Vec::new(), HashMap::new());
         while !open.is_empty() {
-            self.check_time()?;
+            wait::check_time(self.request)?;
             let puts = self.judge(index, lease, &open, &standing, &mut obstacles).await?;
             let lost: HashSet<_> = store.put(puts).await?.into_iter().collect();
             open.retain(|id, _| lost.contains(id));
@@ -93,7 +94,7 @@ impl Guard<'_> {
     ) -> Result<Vec<(Option<Id>, Entry)>> {
         // Whether a write has ended is asked before its document is read, or it could end in between.
         let running: HashSet<_> = (standing.values().filter_map(|entry| entry.pending))
-            .filter(|other| *other != lease.claimant && !self.has_ended(*other))
+            .filter(|other| *other != lease.claimant && !wait::has_ended(&self.request.proxy, *other))
             .collect();
         let ruling = |id: &EntryId, claim: &Claim<'_>, seen: &Seen| {
             let Some(entry) = standing.get(id) else {

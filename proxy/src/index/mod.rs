@@ -12,22 +12,29 @@ mod lease;
 mod lookup;
 mod store;
 mod verdict;
+mod wait;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
+use shardgate_backend::records::entries::Claimant;
 
 pub(crate) use commands::{COMMANDS, answer, on_one_shard, present};
-pub(crate) use guard::Guard;
+pub(crate) use guard::{Grant, Guard};
 pub(crate) use journal::Journal;
 pub(crate) use lease::{Lease, settle};
 pub(crate) use lookup::{explained, may_narrow, narrow};
+pub(crate) use wait::Wait;
 
 use crate::metrics::register;
 
 #[derive(Default)]
 pub(crate) struct State {
     leases: Arc<lease::Leases>,
+    /// Other members' writes that are known to have ended.
+    ended: Mutex<HashSet<Claimant>>,
 }
 
 pub(crate) struct Metrics {

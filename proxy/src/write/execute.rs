@@ -9,6 +9,7 @@ use super::plan::{self, Next, Segment, Wave};
 use super::retry::Retry;
 use super::{Write, effect, stepwise};
 use crate::gate::{Access, Ticket};
+use crate::index::Wait;
 
 /// An error is about the whole command. Once a statement has run, errors are reported in the outcome.
 pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
@@ -17,7 +18,7 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
     let mut done = 0;
     let mut patience = Patience::default();
     // Where terms are claimed, a segment may be cut short, and the rest was planned in vain.
-    let mut window = usize::MAX;
+    let (mut window, mut claims) = (usize::MAX, Wait::default());
     while done < pending.len() && !run.has_stopped() {
         let (rest, first) = (&pending[done..], pending[done]);
         let planned = &rest[..rest.len().min(window)];
@@ -39,10 +40,18 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
                     segment.collection.clone().filter(|it| write.inserts_terms(it, &rest[..segment.length]));
                 if let Some(collection) = guarded {
                     match Box::pin(write.screen(&ticket, &collection, &mut segment, rest)).await {
-                        Ok(recalled) => run.total.add(recalled),
+                        Ok(Ok(recalled)) => run.total.add(recalled),
+                        Ok(Err(other)) => {
+                            drop(ticket);
+                            if let Err(error) = Box::pin(claims.pause(write.request, other)).await {
+                                return run.fail(rest.iter().copied(), error).map(|()| run.total);
+                            }
+                            window = 1;
+                            continue;
+                        }
                         Err(error) => return run.fail(rest.iter().copied(), error).map(|()| run.total),
                     }
-                    window = 2 * segment.length + 8;
+                    (window, claims) = (2 * segment.length + 8, Wait::default());
                 }
                 let covered = &rest[..segment.length];
                 done += covered.len();

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use shardgate_backend::records::entries::Claimant;
 use shardgate_config_store::catalog::{Collection, ShardName};
 use shardgate_protocol::index::root;
 use shardgate_protocol::{Doc, Document, Kind, Result};
@@ -12,7 +13,7 @@ use super::plan::Segment;
 use super::statement::{Op, Statement, Update};
 use super::{Write, effect, retry};
 use crate::gate::Ticket;
-use crate::index::Guard;
+use crate::index::{Grant, Guard};
 
 /// Whether a statement may give a stored document a term, or take one from it.
 pub(super) fn changes_terms(collection: &Collection, statement: &Statement<'_>) -> bool {
@@ -63,26 +64,30 @@ impl Write<'_> {
     }
 
     /// Claims the terms of a segment's inserts, and cuts it down to those that may go. The result is
-    /// that of the refused ones which an earlier send of this request has inserted.
+    /// that of the refused ones which an earlier send of this request has inserted, or else the
+    /// write that the first one has to wait for.
     pub(super) async fn screen(
         self,
         ticket: &Ticket,
         collection: &Collection,
         segment: &mut Segment,
         pending: &[usize],
-    ) -> Result<Outcome> {
+    ) -> Result<Result<Outcome, Claimant>> {
         let parts = segment.waves.iter().flatten();
         let placed: BTreeMap<usize, ShardName> = parts
             .flat_map(|(shard, part)| part.iter().map(move |(index, _)| (*index, shard.clone())))
             .collect();
-        let Some(nearest) = placed.values().next() else { return Ok(Outcome::default()) };
+        let Some(nearest) = placed.values().next() else { return Ok(Ok(Outcome::default())) };
         let order: Vec<usize> =
             pending[..segment.length].iter().copied().filter(|it| placed.contains_key(it)).collect();
         let documents: Vec<Document> =
             order.iter().map(|&index| self.batch.statements[index].clone()).collect();
         let stops = self.batch.ordered || self.request.transaction.is_some();
         let guard = Guard::new(self.request, ticket, nearest, collection, "insert").await?;
-        let verdicts = guard.screen(&documents, stops).await?;
+        let verdicts = match guard.screen(&documents, stops).await? {
+            Grant::Decided(verdicts, _) => verdicts,
+            Grant::Busy(other) => return Ok(Err(other)),
+        };
 
         if let Some(undecided) = order.get(verdicts.len()) {
             segment.length = pending.iter().position(|index| index == undecided).unwrap_or(segment.length);
@@ -119,6 +124,6 @@ impl Write<'_> {
         }
         segment.refused.retain(|(index, _)| covered.contains(index) && (!stops || refused.is_empty()));
         segment.refused.extend(refused);
-        Ok(recalled)
+        Ok(Ok(recalled))
     }
 }

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
+use shardgate_backend::records::entries::Claimant;
 use shardgate_config_store::catalog::{Catalog, Collection, ShardName};
 use shardgate_protocol::{Code, Doc, Document, Error, KeySet, Result};
 
@@ -17,7 +18,7 @@ use super::preview::preview;
 use super::statement::{Statement, Update, same_id, unchanged};
 use super::{Write, effect, key_change, locate, retry};
 use crate::gate::{Access, Ticket, Touch};
-use crate::index::{self, Guard, Lease};
+use crate::index::{self, Grant, Guard, Lease};
 use crate::target::{self, Target};
 
 /// Each lost race is another write's success, so only a filter that picks at random gets this far.
@@ -70,6 +71,8 @@ enum Step {
     Collided(Outcome),
     /// A hidden copy is in the way.
     Blocked,
+    /// Another write is claiming one of its terms.
+    Busy(Claimant),
     Relocate(key_change::Change),
 }
 
@@ -138,6 +141,7 @@ async fn many(write: Write<'_>, index: usize, statement: Statement<'_>) -> Resul
 
 async fn one(write: Write<'_>, index: usize, statement: Statement<'_>) -> Result<Outcome> {
     let (mut races, mut collisions, mut patience) = (0..MAX_RACES, 0..MAX_COLLISIONS, Patience::default());
+    let mut claims = index::Wait::default();
     loop {
         let attempt = match admit(write, index, statement).await? {
             Admitted::Sharded(attempt) => attempt,
@@ -151,6 +155,7 @@ async fn one(write: Write<'_>, index: usize, statement: Statement<'_>) -> Result
                 return Ok(outcome);
             }
             Step::Blocked => patience.wait(write.request).await?,
+            Step::Busy(other) => claims.pause(write.request, other).await?,
             Step::Relocate(change) if key_change::commit(write, &change).await? => return Ok(change.outcome),
             _ if races.next().is_some() => {}
             _ => {
@@ -206,19 +211,23 @@ impl Attempt<'_> {
         &self,
         before: Option<&Document>,
         after: &Document,
-    ) -> Result<Result<Option<Arc<Lease>>, Outcome>> {
+    ) -> Result<Result<Option<Arc<Lease>>, Step>> {
         if self.collection.indexes.is_empty() {
             return Ok(Ok(None));
         }
         let refusal = match Box::pin(self.guard().await?.secure(before, after)).await? {
-            Ok(lease) => return Ok(Ok(Some(lease))),
-            Err(refusal) => refusal,
+            Grant::Busy(other) => return Ok(Err(Step::Busy(other))),
+            Grant::Decided(mut verdicts, lease) => match verdicts.remove(0) {
+                Ok(()) => return Ok(Ok(Some(lease))),
+                Err(refusal) => refusal,
+            },
         };
         let checked = self.miss().await?;
-        Ok(Err(if checked.missed() {
-            Outcome { began: true, ..Outcome::failed(self.index, refusal) }
-        } else {
-            checked
+        let refused = Outcome { began: true, ..Outcome::failed(self.index, refusal) };
+        Ok(Err(match before {
+            _ if !checked.missed() => Step::Done(checked),
+            Some(_) => Step::Done(refused),
+            None => Step::Collided(refused),
         }))
     }
 
@@ -271,7 +280,7 @@ impl Attempt<'_> {
         let Some(owner) = self.owner_of(&after)? else { return Ok(Step::Blocked) };
         let lease = match self.secure(Some(&before), &after).await? {
             Ok(lease) => lease,
-            Err(outcome) => return Ok(Step::Done(outcome)),
+            Err(step) => return Ok(step),
         };
         if *owner != target.shard {
             if collection.is_building_index() {
@@ -331,10 +340,8 @@ impl Attempt<'_> {
         let Attempt { write, statement, ticket, collection, reach, .. } = self;
         let document = self.preview(&reach.targets[0].shard, None).await?;
         let Some(owner) = self.owner_of(&document)? else { return Ok(Step::Blocked) };
-        match self.secure(None, &document).await? {
-            Err(outcome) if outcome.errors.is_empty() => return Ok(Step::Done(outcome)),
-            Err(outcome) => return Ok(Step::Collided(outcome)),
-            Ok(_) => {}
+        if let Err(step) = self.secure(None, &document).await? {
+            return Ok(step);
         }
         ticket.note(&collection.namespace, &KeySet::all(), plan::note_of(document.doc()));
         let mut outcome = self.send(owner, statement.inserting(document.doc())).await?;

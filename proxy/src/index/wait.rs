@@ -1,0 +1,89 @@
+//! Waiting for another write's claim to end.
+//!
+//! Hold no ticket meanwhile. That write may be a key change, which waits for the migrator, which
+//! may be waiting for tickets.
+
+use std::time::Duration;
+
+use shardgate_backend::records::entries::Claimant;
+use shardgate_config_store::question::{Answer, Question};
+use shardgate_protocol::{Code, Error, Result, doc};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::request::out_of_time;
+use crate::{Proxy, Request};
+
+/// After this long, a pending entry's settling may have been lost, so its member is asked.
+const ASK_AFTER: Duration = Duration::from_millis(100);
+const ASK_WITHIN: Duration = Duration::from_secs(1);
+/// Longer than a transaction may stay open by default.
+const WAIT_LIMIT: Duration = Duration::from_secs(90);
+/// What is forgotten is asked again.
+const REMEMBERED: usize = 4096;
+
+/// Paces one statement's attempts.
+#[derive(Default)]
+pub(crate) struct Wait {
+    since: Option<Instant>,
+}
+
+impl Wait {
+    pub async fn pause(&mut self, request: &Request, other: Claimant) -> Result<()> {
+        let (proxy, waited) = (&request.proxy, self.since.get_or_insert_with(Instant::now).elapsed());
+        proxy.metrics.indexes.waits.inc();
+        check_time(request)?;
+        if waited >= ASK_AFTER {
+            if ask_about(proxy, other).await {
+                return Ok(());
+            }
+            // It can give up neither its claims nor its tickets.
+            if request.transaction.is_some() {
+                let message = "another write is claiming the same value in a unique index";
+                return Err(Error::new(Code::WRITE_CONFLICT, message).with_label("TransientTransactionError"));
+            }
+        }
+        if waited >= WAIT_LIMIT {
+            let message = format!(
+                "a write through proxy {} is claiming the same value in a unique index and has not ended; \
+                 see `shardgate status`",
+                other.member
+            );
+            return Err(Error::new(Code::LOCK_TIMEOUT, message));
+        }
+        let pause = (waited / 2).clamp(Duration::from_millis(2), ASK_AFTER);
+        sleep(pause.mul_f64(rand::random_range(0.5..1.5))).await;
+        Ok(())
+    }
+}
+
+/// Whether the write is known to have ended, without asking.
+pub(super) fn has_ended(proxy: &Proxy, other: Claimant) -> bool {
+    if other.member == proxy.membership.id() {
+        return !proxy.indexes.leases.is_running(other.number);
+    }
+    proxy.indexes.ended.lock().contains(&other)
+}
+
+pub(super) fn check_time(request: &Request) -> Result<()> {
+    if request.deadline.is_some_and(|at| at <= Instant::now()) { Err(out_of_time()) } else { Ok(()) }
+}
+
+/// A member that has left has nothing running.
+async fn ask_about(proxy: &Proxy, other: Claimant) -> bool {
+    if other.member == proxy.membership.id() {
+        return has_ended(proxy, other);
+    }
+    let question = Question::Command(doc! { "indexLease" => other.number });
+    match timeout(ASK_WITHIN, proxy.membership.ask(other.member, question)).await {
+        Ok(Ok(Some(Answer::Reply(reply)))) if reply.flag("ended") => {}
+        // What it left to the migrator shows as a hold in the catalog that it left.
+        Ok(Ok(None)) => proxy.gate.advance(proxy.membership.catalog()),
+        _ => return false,
+    }
+    let mut ended = proxy.indexes.ended.lock();
+    if ended.len() == REMEMBERED {
+        ended.clear();
+    }
+    ended.insert(other);
+    true
+}
