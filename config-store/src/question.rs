@@ -45,6 +45,8 @@ pub enum WaitsFor {
     Requests,
     /// Reads and cursors too. A cursor that holds this up for 10 s is spooled or ended.
     Everything,
+    /// All but the reads of a whole database, such as its change streams, for a change that moves no data.
+    Queries,
 }
 
 /// Asks for the notes that a proxy has taken for a move.

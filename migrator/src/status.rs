@@ -80,7 +80,9 @@ impl Board {
             WaitsFor::Nothing => "answer".into(),
             WaitsFor::Writes => format!("finish its writes and transactions{place}"),
             WaitsFor::Requests => format!("finish its older requests{place}"),
-            WaitsFor::Everything => format!("finish its older requests and cursors{place}"),
+            WaitsFor::Queries | WaitsFor::Everything => {
+                format!("finish its older requests and cursors{place}")
+            }
         };
         Listed::new(&self.waits, (Instant::now(), format!("waiting for proxy {} to {task}", proxy.address)))
     }

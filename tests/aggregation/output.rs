@@ -34,6 +34,9 @@ async fn out_replaces_a_collection_and_keeps_its_indexes() {
     pair.same(aggregate("c", bson!([{"$match": {"x": -1}}, {"$out": "target"}])), Order::Exact).await;
     assert_eq!(pair.same_contents("target").await, 0);
 
+    let mut linearizable = aggregate("c", bson!([{"$out": "target"}]));
+    set(&mut linearizable, "readConcern", bson!({"level": "linearizable"}));
+    assert_eq!(pair.refusal(linearizable).await.code, Code::INVALID_OPTIONS);
     let error = pair.refusal(aggregate("target", bson!([{"$out": "c"}]))).await;
     assert!(error.code == Code::COMMAND_NOT_SUPPORTED && error.message.contains("$out"), "{error}");
     assert_eq!(pair.same_contents("c").await, 30);

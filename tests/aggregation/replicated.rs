@@ -101,6 +101,7 @@ async fn a_transaction_reads_its_own_writes_through_a_pipeline() {
 struct Watch {
     client: RawClient,
     db: String,
+    collection: String,
     id: i64,
 }
 
@@ -110,15 +111,19 @@ impl Watch {
         let command = raw(&bson!({"aggregate": &collection, "cursor": {"batchSize": 0}}));
         let reply = client.run(db, command.with("pipeline", [doc! { "$changeStream" => options }])).await;
         Error::check(reply.doc())?;
-        Ok(Watch { client, db: db.into(), id: reply.get_path("cursor.id").unwrap().as_i64().unwrap() })
+        let cursor = reply.get_doc("cursor").unwrap();
+        let collection = cursor.get_str("ns").unwrap()[db.len() + 1..].to_owned();
+        Ok(Watch { client, db: db.into(), collection, id: cursor.get_i64("id").unwrap() })
     }
 
-    /// The next event of `plain`.
     async fn next(&mut self) -> Result<Document, Error> {
         loop {
             let reply = self
                 .client
-                .run(&self.db, doc! { "getMore" => self.id, "collection" => "plain", "batchSize" => 1 })
+                .run(
+                    &self.db,
+                    doc! { "getMore" => self.id, "collection" => self.collection, "batchSize" => 1 },
+                )
                 .await;
             Error::check(reply.doc())?;
             if let Some(event) =
@@ -169,4 +174,19 @@ async fn a_change_stream_resumes_until_its_collection_is_sharded() {
         Code::CHANGE_STREAM_FATAL_ERROR
     );
     assert!(Watch::open(&db, bson!("plain"), doc! {}).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_databases_change_stream_outlives_changes_that_move_nothing() {
+    let (db, mut root) = (unique_name("watched"), administrator().await);
+    let mut watch = Watch::open(&db, bson!(1), doc! {}).await.unwrap();
+    let insert = bson!({"insert": "plain", "documents": [{}]});
+    root.ok(&db, raw(&insert)).await;
+    root.ok(&db, raw(&bson!({"create": "view", "viewOn": "plain", "pipeline": []}))).await;
+    root.ok("admin", doc! { "renameCollection" => format!("{db}.plain"), "to" => format!("{db}.old") }).await;
+    root.ok(&db, doc! { "drop" => "old" }).await;
+    root.ok(&db, raw(&insert)).await;
+    for expected in ["insert", "rename", "drop", "insert"] {
+        assert_eq!(watch.next().await.unwrap().get_str("operationType"), Some(expected));
+    }
 }

@@ -24,7 +24,7 @@ pub(super) async fn alter(job: &Job) -> Result<Outcome> {
         refresh(cx, namespace.db()).await?;
     }
     // A read that has been planned by a definition is none the worse for its being dropped.
-    let waits_for = if job.operation.name() == "drop" { WaitsFor::Writes } else { WaitsFor::Everything };
+    let waits_for = if job.operation.name() == "drop" { WaitsFor::Writes } else { WaitsFor::Queries };
     job.hold(&scope_of(&namespace), waits_for).await?;
     let verdict = apply(cx, &primary, job.operation.command.clone()).await;
     // A refusal may be of the repetition of a command that has worked.

@@ -179,6 +179,10 @@ impl Gate {
                 WaitsFor::Nothing => false,
                 WaitsFor::Writes => running.access == Access::Write,
                 WaitsFor::Requests => running.access == Access::Write || !running.resting,
+                WaitsFor::Queries => {
+                    running.access == Access::Write
+                        || !matches!(running.touches.as_deref(), Some([Touch::Database(_)]))
+                }
                 WaitsFor::Everything => true,
             };
             let in_scope = |touches: &Vec<Touch>| touch::any_within(touches, &barrier.scopes);
