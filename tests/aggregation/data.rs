@@ -43,7 +43,7 @@ impl Database {
         let (first, second) = (database.sharded[0].name, database.sharded[1].name);
         let text = bson!({"key": {"text": "text"}, "name": "text", "collation": {"locale": "simple"}});
         pair.both(
-            bson!({"createIndexes": &first, "indexes": [&text, {"key": {"at": "2dsphere"}, "name": "at"}]}),
+            bson!({"createIndexes": &first, "indexes": [&text, {"key": {"at": "2dsphere"}, "name": "at", "2dsphereIndexVersion": 3}]}),
         )
         .await;
         let shaped =

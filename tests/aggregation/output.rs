@@ -100,7 +100,8 @@ async fn merge_matches_by_the_shard_key_and_writes_to_its_own_source() {
         let stored = bson!([{"$project": {"_id": 0, "row": ["$k", "$part", "$n"]}}]);
         assert_eq!(pair.same(aggregate("totals", stored), Order::Any).await.len(), 7);
     }
-    pair.same_error(aggregate("c", bson!([{"$merge": {"into": "totals", "on": ["k", "part"]}}]))).await;
+    let keyless = aggregate("c", bson!([{"$merge": {"into": "totals", "on": ["k", "part"]}}]));
+    assert_eq!(pair.refusal(keyless).await.code, Code(51132));
     // As on mongos, `_id` with the shard key needs no index.
     pair.read(aggregate(
         "c",

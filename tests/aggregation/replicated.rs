@@ -158,7 +158,7 @@ async fn a_change_stream_resumes_until_its_collection_is_sharded() {
     }
 
     let namespace = format!("{db}.plain");
-    root.ok("admin", raw(&bson!({"shardCollection": &namespace, "key": {"_id": 1}}))).await;
+    root.ok("admin", raw(&bson!({"shardCollection": &namespace, "key": {"_id": 1}, "force": true}))).await;
     root.ok(
         "admin",
         raw(&bson!({"moveChunk": &namespace, "find": {"_id": 1}, "to": "s1", "_waitForDelete": true})),

@@ -14,7 +14,7 @@ use crate::aggregate::plan::{Step, is_path};
 use crate::aggregate::run::{Chunks, bytes_of, chain};
 use crate::aggregate::start::Started;
 use crate::cursor::{self, BoxStream};
-use crate::{Request, commands};
+use crate::{Request, commands, target};
 
 const STATEMENTS: usize = 1000;
 
@@ -27,16 +27,18 @@ pub(super) async fn routed(
 ) -> Result<Option<Document>> {
     let stage = output.absolute();
     let spec = stage.get_doc("$merge").unwrap_or_default();
-    let collection = started.run.ticket().catalog().collection(&output.namespace)?.clone();
-    let merge = Merge::parse(spec);
-    let (owner, _) =
-        collection.chunks.owners().next().ok_or_else(|| Error::internal("a collection has no chunk"))?;
-    // No index says that `_id` with the shard key is unique, but it is.
-    let checked = if merge.is_on_document_key(&collection) {
-        spec.without(&["on"]).finish()
-    } else {
-        spec.to_document()
+    let catalog = started.run.ticket().catalog().clone();
+    let merge = Merge::parse(spec)?;
+    let (route, _) = target::route(&catalog, &output.namespace, Doc::EMPTY, None)?;
+    let owner = &route.targets[0].shard;
+    // No index says that `_id` with the shard key is unique, but it is. The updates check a pipeline.
+    let is_on_key = route.collection.is_some_and(|collection| merge.is_on_document_key(&collection));
+    let is_checked = |name: &str| match name {
+        "on" => !is_on_key,
+        "whenMatched" | "let" => merge.pipeline.is_none(),
+        _ => true,
     };
+    let checked = Builder::new().extend(spec.iter().filter(|option| is_checked(option.key()))).finish();
     vet(request, &started, owner, &doc! { "$merge" => checked }).await?;
 
     let mut input = started.open(None).await?;
@@ -71,7 +73,7 @@ async fn set_aside(request: &Request, mut input: BoxStream) -> Result<BoxStream>
     cursor::spool(&request.proxy, all).await.map_err(|error| error.context("$merge has written nothing"))
 }
 
-/// The options of a stage that a `mongod` has found valid.
+/// The options of a stage, which a `mongod` checks before they are used.
 struct Merge<'a> {
     on: Vec<&'a str>,
     when_matched: &'a str,
@@ -82,15 +84,22 @@ struct Merge<'a> {
 }
 
 impl<'a> Merge<'a> {
-    fn parse(spec: Doc<'a>) -> Merge<'a> {
+    fn parse(spec: Doc<'a>) -> Result<Merge<'a>> {
+        let is_valid = |given: Doc<'_>| given.get("new").is_none_or(|new| new.as_str() == Some("$$ROOT"));
+        if spec.get("let").is_some_and(|given| !given.as_doc().is_some_and(is_valid)) {
+            return Err(Error::new(
+                Code(51273),
+                "'let' must be an object, and may not define 'new' as anything but '$$ROOT'",
+            ));
+        }
         let listed = spec.get_array("on").map(|fields| fields.values().filter_map(Value::as_str).collect());
-        Merge {
+        Ok(Merge {
             on: listed.unwrap_or_else(|| vec![spec.get_str("on").unwrap_or("_id")]),
             when_matched: spec.get_str("whenMatched").unwrap_or("merge"),
             when_not_matched: spec.get_str("whenNotMatched").unwrap_or("insert"),
             pipeline: spec.get("whenMatched").filter(|mode| mode.kind() == Kind::Array),
             variables: spec.get_doc("let").unwrap_or_default().with("new", "$$ROOT"),
-        }
+        })
     }
 
     fn is_on_document_key(&self, collection: &Collection) -> bool {

@@ -106,8 +106,15 @@ pub(super) async fn write(
         "writeConcern" => body.get("writeConcern"),
         "bypassDocumentValidation" => body.get("bypassDocumentValidation"),
     };
-    let concern_error = match output.host(started.run.ticket().catalog())?.cloned() {
-        Some(host) => on_host(request, &started, &output, &host, &options).await?,
+    let catalog = started.run.ticket().catalog().clone();
+    // Older releases can't run a `whenMatched` pipeline on documents that come from no collection.
+    let has_pipeline =
+        output.stage.spec("$merge").is_some_and(|spec| spec.get_array("whenMatched").is_some());
+    let is_able = |host: &&ShardName| {
+        !has_pipeline || catalog.shards.get(*host).is_some_and(|it| it.server_version[0] >= 8)
+    };
+    let concern_error = match output.host(&catalog)?.filter(is_able) {
+        Some(host) => on_host(request, &started, &output, host, &options).await?,
         None => merge::routed(request, started, &output, &options).await?,
     };
     Ok(cursor::whole_reply(request, namespace, &[]).with("writeConcernError", concern_error))

@@ -186,7 +186,13 @@ fn on_shard(stages: &[Document], target: &Target) -> Vec<Document> {
         stages.insert(1, doc! { "$set" => doc! { "shard" => rewrite::literal(&target.shard) } });
         return stages;
     }
-    let Some(hidden) = &target.hidden else { return stages };
+    let Some(hidden) = &target.hidden else {
+        // The proxy gives a sample of a whole collection its keys.
+        if stages.len() > 1 && stages[0].has("$sample") && stages[1] == sort::metadata_key("randVal") {
+            stages.remove(1);
+        }
+        return stages;
+    };
     // `$text` and `$geoNear` must stay first.
     if let Some(filter) = first.as_ref().and_then(|first| first.spec("$match")) {
         stages[0] = doc! { "$match" => target.filter(filter) };

@@ -137,6 +137,8 @@ impl Scatter<'_> {
                 }
                 [first, after @ ..] if self.order.is_none() => {
                     if let Some(size) = sample_size(first) {
+                        self.shard
+                            .retain(|stage| stage.get_doc("$match").is_none_or(|filter| !filter.is_empty()));
                         // These values fall as if every document had drawn one, so the highest are a fair sample.
                         self.shard.extend(documents(&rest[..1]));
                         self.shard.push(sort::metadata_key("randVal"));

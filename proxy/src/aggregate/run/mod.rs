@@ -5,6 +5,7 @@ mod graph;
 mod join;
 mod lookup;
 mod path;
+mod sample;
 mod steps;
 mod streams;
 mod temporary;
@@ -14,7 +15,7 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, try_join_all};
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use shardgate_backend::Login;
@@ -195,7 +196,17 @@ impl Run {
         let streams =
             cursor::open_all(&opening.request, self.ticket(), self.shard_commands(&plan, opening)).await?;
         let merged = match plan.order {
-            Some(descending) => cursor::merge_sorted(streams, descending),
+            Some(descending) => {
+                let keyed = streams.into_iter().zip(&plan.reads).map(|(stream, (shard, stages))| async {
+                    match plan.namespace.as_ref().filter(|_| stages[0].has("$sample")) {
+                        Some(namespace) => {
+                            sample::with_keys(stream, &opening.request, self.ticket(), shard, namespace).await
+                        }
+                        None => Ok(stream),
+                    }
+                });
+                cursor::merge_sorted(try_join_all(keyed.collect::<Vec<_>>()).await?, descending)
+            }
             None => cursor::union(streams),
         };
         let merger =
