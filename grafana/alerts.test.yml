@@ -180,6 +180,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'shardgate_load_findings{kind="hotKey"}', values: 0x9 1x80}
+    alert_rule_test:
+      - {alertname: ShardgateHotSpot, eval_time: 9m}
+      - alertname: ShardgateHotSpot
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {kind: hotKey, severity: info}
+            exp_annotations:
+              summary: "A shard key puts load where no move can spread it (hotKey)."
+              action: "`shardgate status` names the collection and the remedy."
+
+  - interval: 1m
+    input_series:
       - {series: 'shardgate_jumbo_chunks', values: 0x9 1x80}
     alert_rule_test:
       - {alertname: ShardgateJumboChunks, eval_time: 9m}

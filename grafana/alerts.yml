@@ -104,6 +104,14 @@ groups:
           summary: "Documents written past the proxy are hidden from clients."
           action: "Point the application that `shardgate status` names at a proxy, then run `shardgate check --repair`."
 
+      - alert: ShardgateHotSpot
+        expr: max by (kind) (shardgate_load_findings) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "A shard key puts load where no move can spread it ({{ $labels.kind }})."
+          action: "`shardgate status` names the collection and the remedy."
+
       - alert: ShardgateJumboChunks
         expr: max(shardgate_jumbo_chunks) > 0
         for: 1h

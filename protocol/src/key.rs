@@ -75,7 +75,6 @@ impl KeyPattern {
 
     /// Whether the index, as `listIndexes` gives it, lists every document once and in this key's order.
     pub fn is_served_by(&self, index: Doc<'_>) -> bool {
-        let locale = index.get_path("collation.locale").and_then(Value::as_str);
         let is_complete =
             !index.flag("sparse") && !index.flag("hidden") && !index.has("partialFilterExpression");
         let hashed = |value: Value<'_>| value.as_str() == Some("hashed");
@@ -87,10 +86,19 @@ impl KeyPattern {
             })
         });
         is_complete
-            && locale.is_none_or(|locale| locale == "simple")
+            && compares_bytes(index)
             && leads
             && fields
                 .all(|it| !it.key().ends_with("$**") && (it.value.kind().is_number() || hashed(it.value)))
+    }
+
+    /// Whether each shard alone can keep the index unique, because equal entries have equal shard keys.
+    /// As on `mongos`, `_id` is let through.
+    pub fn can_enforce(&self, index: Doc<'_>) -> bool {
+        let fields = Vec::from_iter(index.get_doc("key").unwrap_or_default().iter().map(|field| field.key()));
+        let wanted = Vec::from_iter(self.fields.iter().map(|field| &*field.path));
+        let is_unique = index.flag("unique") || index.flag("prepareUnique");
+        !is_unique || fields == ["_id"] || (fields.starts_with(&wanted) && compares_bytes(index))
     }
 
     /// The key that places `document`.
@@ -154,6 +162,10 @@ impl KeyPattern {
         }
         Key::from(values.finish())
     }
+}
+
+fn compares_bytes(index: Doc<'_>) -> bool {
+    index.get_path("collation.locale").and_then(Value::as_str).is_none_or(|locale| locale == "simple")
 }
 
 impl KeyField {

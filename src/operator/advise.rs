@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bson::{Bson, Document, doc};
 use clap::Args;
 use indicatif::{HumanBytes, HumanCount};
@@ -35,6 +35,7 @@ pub struct AdviseArgs {
 }
 
 pub async fn run(args: AdviseArgs) -> Result<()> {
+    ensure!(args.namespace.contains('.'), "name the collection with its database, as in shop.orders");
     let command = doc! { "shardgateAdvise": args.namespace, "keys": args.keys, "shards": args.spread_over };
     let reply = Admin::connect(&args.common.uri).await?.run(command).await?;
     if args.common.json {
@@ -137,7 +138,8 @@ impl Display for Advice {
         let faults = |it: &'_ Candidate| {
             let obstacles =
                 it.obstacles.iter().filter(|it| it.kind != "missingIndex" && !FORCEABLE.contains(&&*it.kind));
-            let lines = it.warnings.iter().chain(obstacles);
+            // The table already shows where queries would go.
+            let lines = it.warnings.iter().filter(|it| it.kind != "broadcast").chain(obstacles);
             Vec::from_iter(
                 lines.map(|remark| format!("  {}: {}", json(&it.key), printable(&remark.description))),
             )
@@ -175,7 +177,7 @@ impl Advice {
     }
 
     fn commands(&self, best: &Candidate, f: &mut Formatter<'_>) -> fmt::Result {
-        if self.sharded_by.as_ref() == Some(&best.key) {
+        if self.sharded_by.as_ref().is_some_and(|old| old.iter().eq(&best.key)) {
             return writeln!(f, "That is the key that it has.");
         }
         if any_of(&best.obstacles, &BLOCKING) || any_of(&best.warnings, &GRAVE) {
@@ -218,13 +220,11 @@ impl Advice {
 
 impl Candidate {
     fn describe(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "Best: {}\n  {} suits it: {}.",
-            json(&self.key),
-            capitalised(&self.strategy),
-            self.reason
-        )?;
+        let is_possible = !any_of(&self.obstacles, &BLOCKING);
+        writeln!(f, "Best: {}", json(&self.key))?;
+        if is_possible {
+            writeln!(f, "  {} suits it: {}.", capitalised(&self.strategy), self.reason)?;
+        }
         for (label, remarks) in [("Warning", &self.warnings), ("In the way", &self.obstacles)] {
             remarks
                 .iter()
@@ -237,7 +237,7 @@ impl Candidate {
             let inserts = self.insert_spread.as_ref().and_then(|shares| shares.get(place));
             table.row([&(place + 1).to_string(), &drawn(Some(share)), &drawn(inserts)]);
         }
-        writeln!(f, "\n{table}")
+        if is_possible { writeln!(f, "\n{table}") } else { writeln!(f) }
     }
 }
 

@@ -8,6 +8,7 @@ use bson::{Bson, Document, doc};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
+use shardgate_protocol::INTERNAL_DB;
 
 use super::text::{count, json, printable};
 use super::{Admin, CommonArgs, print_json};
@@ -39,6 +40,8 @@ struct Step {
     /// Where the next step starts, and the share of the collection that lies before it.
     resume: Option<Document>,
     done: Option<f64>,
+    /// What was left out.
+    note: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -58,7 +61,7 @@ pub async fn run(CheckArgs { common, repair }: CheckArgs) -> Result<ExitCode> {
     let plan: Plan = bson::deserialize_from_document(admin.run(doc! { "shardgateCheck": 1 }).await?)?;
     progress.set_length(TICKS * (1 + plan.collections.len() as u64));
 
-    let mut findings = Vec::new();
+    let (mut findings, mut notes) = (Vec::new(), Vec::new());
     // A repair is told of at once, in case a later step fails.
     let mut report = |found: Vec<Finding>| {
         found.iter().filter(|_| !common.json).for_each(|finding| progress.suspend(|| say(&finding.line())));
@@ -72,6 +75,7 @@ pub async fn run(CheckArgs { common, repair }: CheckArgs) -> Result<ExitCode> {
         loop {
             let step: Step = bson::deserialize_from_document(admin.run(command.clone()).await?)?;
             report(step.findings);
+            notes.extend(step.note.map(|note| format!("{namespace}: {note}")));
             let Some(resume) = step.resume else { break };
             command.insert("resume", resume);
             progress.set_position(TICKS * number + (TICKS as f64 * step.done.unwrap_or(0.0)) as u64);
@@ -81,10 +85,13 @@ pub async fn run(CheckArgs { common, repair }: CheckArgs) -> Result<ExitCode> {
 
     let is_sound = findings.iter().all(Finding::is_settled);
     if common.json {
-        print_json(doc! { "sound": is_sound, "findings": bson::serialize_to_bson(&findings)? });
+        print_json(
+            doc! { "sound": is_sound, "findings": bson::serialize_to_bson(&findings)?, "notes": notes },
+        );
     } else {
-        let (collections, shards) =
-            (count(plan.collections.len() as u64, "collection"), count(plan.shards, "shard"));
+        notes.iter().for_each(|note| say(&printable(note)));
+        let users = plan.collections.iter().filter(|name| name.split('.').next() != Some(INTERNAL_DB));
+        let (collections, shards) = (count(users.count() as u64, "collection"), count(plan.shards, "shard"));
         say(&format!(
             "Checked the users, the metadata and {collections} on {shards}: {}",
             verdict(&findings, repair)
@@ -100,7 +107,10 @@ fn verdict(findings: &[Finding], repair: bool) -> String {
         0 if findings.is_empty() => "all is well.".into(),
         0 => "everything found has been repaired.".into(),
         _ if repairable => {
-            format!("{}. `shardgate check --repair` puts documents in their place.", count(open, "finding"))
+            format!(
+                "{}. `shardgate check --repair` mends misplaced documents and missing entries.",
+                count(open, "finding")
+            )
         }
         _ => format!("{} for you to look at.", count(open, "finding")),
     }

@@ -57,6 +57,7 @@ struct Status {
     operations: Vec<String>,
     direct_clients: Vec<DirectClient>,
     blockers: Vec<String>,
+    hot_spots: Vec<HotSpot>,
 }
 
 #[derive(Deserialize)]
@@ -79,6 +80,7 @@ struct Collection {
     ns: String,
     key: Option<Document>,
     balanced: bool,
+    building_index: bool,
     jumbo_chunks: u64,
     shards: Vec<Part>,
 }
@@ -129,6 +131,13 @@ struct DirectClient {
     address: String,
     application: String,
     blocks_moves: bool,
+}
+
+#[derive(Deserialize)]
+struct HotSpot {
+    ns: String,
+    message: String,
+    remedy: String,
 }
 
 impl Display for Status {
@@ -191,6 +200,7 @@ impl Status {
             };
             let mut spread: Vec<String> = collection.shards.iter().map(share).collect();
             spread.extend((!collection.balanced).then(|| "balancing off".into()));
+            spread.extend(collection.building_index.then(|| "building a global index".into()));
             let mut chunks = HumanCount(collection.shards.iter().map(|part| part.chunks).sum()).to_string();
             if collection.jumbo_chunks > 0 {
                 chunks += &format!(" ({} jumbo)", collection.jumbo_chunks);
@@ -264,12 +274,19 @@ impl Status {
             silent.map(|it| format!("the config store does not hear from {} {}", it.role, it.address));
         let direct = self.direct_clients.iter().map(|DirectClient { shard, address, application, blocks_moves }| {
             let effect = match blocks_moves {
-                true => "no data leaves that shard until it uses a proxy",
+                true => "the balancer takes nothing off that shard until it uses a proxy",
                 false => "it may see only part of the data, and what it writes may need `shardgate check --repair`",
             };
             format!("{application:?} at {address} is connected directly to shard {shard}; {effect}")
         });
-        shards.chain(nodes).chain(silent).chain(self.blockers.iter().cloned()).chain(direct).collect()
+        let hot = self.hot_spots.iter().map(|it| format!("{}: {}; {}", it.ns, it.message, it.remedy));
+        shards
+            .chain(nodes)
+            .chain(silent)
+            .chain(self.blockers.iter().cloned())
+            .chain(direct)
+            .chain(hot)
+            .collect()
     }
 }
 

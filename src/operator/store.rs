@@ -149,7 +149,8 @@ fn save(catalog: &Catalog, file: &Path) -> Result<()> {
 }
 
 fn summary(catalog: &Catalog) -> String {
-    let (shards, collections) = (catalog.shards.len() as u64, catalog.collections.len() as u64);
+    let sharded = catalog.collections.values().filter(|it| !it.unsplittable && !it.is_entries());
+    let (shards, collections) = (catalog.shards.len() as u64, sharded.count() as u64);
     let (shards, collections) = (count(shards, "shard"), count(collections, "sharded collection"));
     format!("version {} of the catalog ({shards}, {collections})", catalog.version)
 }

@@ -55,7 +55,20 @@ fn is_unprintable(letter: char) -> bool {
 pub fn json(value: impl Into<Bson>) -> String {
     let escape =
         |letter| if is_unprintable(letter) { format!("\\u{:04x}", letter as u32) } else { letter.into() };
-    value.into().into_relaxed_extjson().to_string().chars().map(escape).collect()
+    in_order(value.into()).chars().map(escape).collect()
+}
+
+/// `serde_json` would sort the fields, and a key's order is its meaning.
+fn in_order(value: Bson) -> String {
+    match value {
+        Bson::Document(fields) => {
+            let field =
+                |(name, value): (String, Bson)| format!("{}: {}", in_order(name.into()), in_order(value));
+            format!("{{{}}}", Vec::from_iter(fields.into_iter().map(field)).join(", "))
+        }
+        Bson::Array(items) => format!("[{}]", Vec::from_iter(items.into_iter().map(in_order)).join(", ")),
+        scalar => scalar.into_relaxed_extjson().to_string(),
+    }
 }
 
 /// For a `share` from 0 to 1.
@@ -76,6 +89,11 @@ pub fn count(number: u64, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn json_keeps_the_order_of_fields() {
+        assert_eq!(json(bson::doc! { "b": [1, {}], "a": "hashed" }), r#"{"b": [1, {}], "a": "hashed"}"#);
+    }
 
     #[test]
     fn json_escapes_what_a_terminal_would_obey() {

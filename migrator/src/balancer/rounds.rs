@@ -134,6 +134,10 @@ async fn begin(
     direct::ensure_gone(cx, &transfer.from, false).await?;
     let Some(range) = pick(cx, collection, zone, transfer).await? else { return Ok(false) };
     let outcome = start_move(cx, collection, &range, &transfer.to, reason(&cx.catalog(), transfer)).await?;
+    // Whatever held this donor up no longer does.
+    if let Some(setback) = cx.balancer.setbacks.0.lock().get_mut(&(collection.id, transfer.from.clone())) {
+        setback._shown = None;
+    }
     let (watcher, collection, from, ended) =
         (cx.clone(), collection.clone(), transfer.from.clone(), ended.clone());
     cx.spawn(async move {

@@ -111,11 +111,32 @@ impl Visit<'_> {
             if number > start && Instant::now() > deadline {
                 return Ok(Some((range.min.clone(), number as f64 / ranges.len() as f64)));
             }
-            if !side.is_empty_in(range).await? {
+            if !side.is_empty_in(range).await? && !self.holds_only_copies(range).await? {
                 self.examine(range).await?;
             }
         }
         Ok(None)
+    }
+
+    /// Whether all that the shard has in `suspect` lies where a move is at work. That move deals with
+    /// strays there itself, and waiting for it could take long.
+    async fn holds_only_copies(&self, suspect: &KeyRange) -> Result<bool> {
+        let catalog = self.cx.catalog();
+        let Some(collection) = catalog.collections.get(&self.collection.namespace) else { return Ok(false) };
+        let moving = collection.hidden.iter().filter(|it| it.shard == *self.shard && !it.stranded);
+        let moving = Vec::from_iter(moving.map(|hidden| &hidden.range));
+        if moving.is_empty() || collection.key != self.collection.key {
+            return Ok(false);
+        }
+        let Some(side) = Side::open(self.cx, self.shard, collection, &Requests::new()).await? else {
+            return Ok(true);
+        };
+        for range in moving.into_iter().fold(foreign(collection, self.shard, suspect), without) {
+            if !side.is_empty_in(&range).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Looks again once no move can be the reason.
@@ -170,6 +191,14 @@ fn foreign(collection: &Collection, shard: &ShardName, within: &KeyRange) -> Vec
     ranges
 }
 
+fn without(ranges: Vec<KeyRange>, hole: &KeyRange) -> Vec<KeyRange> {
+    let sides = |KeyRange { min, max }: KeyRange| {
+        let below = KeyRange { min: min.clone(), max: max.clone().min(hole.min.clone()) };
+        [below, KeyRange { min: min.max(hole.max.clone()), max }]
+    };
+    ranges.into_iter().flat_map(sides).filter(|range| range.min < range.max).collect()
+}
+
 /// Scans the collection only if its index has ever seen an array.
 async fn array_keys(side: &Side) -> Result<Option<Finding>> {
     let Some(index) = &side.index else { return Ok(None) };
@@ -211,7 +240,8 @@ impl Strays {
     fn finding(self, shard: &ShardName, repair: bool) -> Option<Finding> {
         let Strays { found, examples, delivered, set_aside, removed } = self;
         let noun = if found == 1 { "document" } else { "documents" };
-        let mut description = format!("shard {shard} had {found} {noun} that it does not own");
+        let verb = if repair { "had" } else { "has" };
+        let mut description = format!("shard {shard} {verb} {found} {noun} that it does not own");
         if repair {
             description += &format!("; {delivered} taken to the owner");
             for (namespace, count) in &set_aside {
@@ -235,7 +265,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn foreign_ranges_join_across_other_owners() {
+    fn foreign_ranges_join_across_owners_and_part_around_holes() {
         let key = |at: i32| Key::from(doc! { "k" => at });
         let range = |min, max| KeyRange { min: key(min), max: key(max) };
         let pattern = KeyPattern::parse(doc! { "k" => 1 }.doc()).unwrap();
@@ -250,5 +280,7 @@ mod tests {
             });
         }
         assert_eq!(foreign(&collection, &"a".into(), &range(5, 99)), [range(5, 20), range(30, 40)]);
+        let cut = without(vec![range(0, 5), range(10, 40), range(50, 60)], &range(20, 30));
+        assert_eq!(cut, [range(0, 5), range(10, 20), range(30, 40), range(50, 60)]);
     }
 }

@@ -65,8 +65,8 @@ async fn deliver(
     from: &ShardName,
     documents: &[Document],
 ) -> Result<Vec<Document>> {
-    // Only a proxy can enter them in a global index.
-    if !collection.indexes.is_empty() {
+    // Only a proxy can claim a value in a unique global index. Other entries are added afterwards.
+    if collection.indexes.iter().any(|index| index.spec.unique && !index.spec.is_id()) {
         return Ok(documents.to_vec());
     }
     let (catalog, plain, requests) = (cx.catalog(), unindexed(collection), Requests::new());

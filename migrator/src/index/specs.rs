@@ -4,8 +4,6 @@ use shardgate_config_store::catalog::{Change, Collection, IndexChange, UniqueId}
 use shardgate_protocol::index::IndexSpec;
 use shardgate_protocol::{Code, Doc, Document, Error, Id, KeyPattern, Result};
 
-use crate::operations::is_enforceable;
-
 /// A `createIndexes` command, divided between the shards and the catalog.
 pub(crate) struct Requested {
     /// For each shard.
@@ -64,7 +62,7 @@ fn needs_global(collection: &Collection, spec: Doc<'_>) -> Result<bool> {
     }
     let inherited =
         spec.get_doc("collation").is_none().then(|| spec.with("collation", &collection.collation));
-    let crosses_shards = !is_enforceable(&collection.key, inherited.as_ref().map_or(spec, Document::doc));
+    let crosses_shards = !collection.key.can_enforce(inherited.as_ref().map_or(spec, Document::doc));
     let on_id = spec.get_doc("key").is_some_and(|key| key.iter().map(|field| field.key()).eq(["_id"]));
     let is_global = crosses_shards || (spec.flag("global") && !spec.flag("unique") && !on_id);
     if is_global {
@@ -89,7 +87,7 @@ pub(super) fn missing(collection: &Collection, key: &KeyPattern, listed: &[Docum
     if !by_id && collection.unique_id != UniqueId::None {
         specs.push(IndexSpec::of_id(collection.collation.clone(), collection.unique_id != UniqueId::All));
     }
-    for index in listed.iter().filter(|index| !is_enforceable(key, index.doc())) {
+    for index in listed.iter().filter(|index| !key.can_enforce(index.doc())) {
         specs.push(parse_global(index.doc())?);
     }
     specs.retain(|spec| collection.index_named(&spec.name).is_none());

@@ -5,7 +5,7 @@ use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Builder, Code, Doc, Document, Error, KeyPattern, Namespace, Result, Value, doc};
 
 use super::copies::{Copy, apply, check_uuid, except, insist, not_found, survey};
-use super::key_rules::{is_enforceable, is_same_pattern, key_index, makes_unique};
+use super::key_rules::{is_same_pattern, key_index, makes_unique};
 use super::{Job, Outcome, scope_of, views};
 use crate::context::Context;
 use crate::index::{self, Requested};
@@ -103,7 +103,7 @@ pub(super) async fn modify(job: &Job) -> Result<Outcome> {
             let unique = change.flag("unique") || change.flag("prepareUnique");
             let is_global = index.get_str("name").and_then(|name| collection.index_named(name));
             let is_global = is_global.is_some_and(|global| global.spec.unique);
-            if !is_enforceable(&collection.key, index.with("unique", unique).doc())
+            if !collection.key.can_enforce(index.with("unique", unique).doc())
                 || (is_global && change.has("forceNonUnique"))
             {
                 let what = "changing whether an index is unique across shards; drop it and create it again";

@@ -2,18 +2,9 @@
 
 use shardgate_protocol::{Code, Doc, Document, Error, KeyField, KeyPattern, Result, Value, doc};
 
-use super::copies::{Copy, apply_once, is_collated};
+use super::copies::{Copy, apply_once};
 use crate::context::Context;
 use crate::mover::KeyIndex;
-
-/// Whether each shard alone can keep the index unique, because equal entries have equal shard keys.
-/// Any other needs a global index. `_id` has a rule of its own.
-pub(crate) fn is_enforceable(key: &KeyPattern, index: Doc<'_>) -> bool {
-    let fields = Vec::from_iter(index.get_doc("key").unwrap_or_default().iter().map(|field| field.key()));
-    let wanted = Vec::from_iter(key.fields().iter().map(|field| &*field.path));
-    let is_unique = index.flag("unique") || index.flag("prepareUnique");
-    !is_unique || fields == ["_id"] || (fields.starts_with(&wanted) && !is_collated(index))
-}
 
 /// The index through which ranges of `key` would be scanned.
 pub(super) fn key_index(key: &KeyPattern, copy: &Copy, indexes: &[Document]) -> Option<KeyIndex> {
@@ -25,7 +16,7 @@ pub(super) fn key_index(key: &KeyPattern, copy: &Copy, indexes: &[Document]) -> 
 /// on an empty copy, or beside an index in the declared directions.
 pub(super) async fn prepare(cx: &Context, copy: &Copy, key: &KeyPattern, unique: bool) -> Result<()> {
     let mut indexes = copy.indexes(cx).await?;
-    for index in indexes.iter().filter(|index| !is_enforceable(key, index.doc())) {
+    for index in indexes.iter().filter(|index| !key.can_enforce(index.doc())) {
         crate::index::parse_global(index.doc())
             .map_err(|error| Error { code: Code::INVALID_OPTIONS, ..error })?;
     }
@@ -122,13 +113,12 @@ mod tests {
     fn a_unique_index_must_start_with_the_key_and_compare_bytes() {
         let key = KeyPattern::parse(doc! { "a" => "hashed" }.doc()).unwrap();
         let unique = |pattern: Document| doc! { "key" => pattern, "unique" => true };
-        assert!(is_enforceable(&key, unique(doc! { "a" => -1, "b" => 1 }).doc()));
-        assert!(is_enforceable(&key, doc! { "key" => doc! { "b" => 1 } }.doc()));
-        assert!(!is_enforceable(&key, unique(doc! { "b" => 1, "a" => 1 }).doc()));
-        assert!(!is_enforceable(&key, unique(doc! { "_id" => 1, "b" => 1 }).doc()));
-        assert!(!is_enforceable(
-            &key,
-            unique(doc! { "a" => 1 }).with("collation", doc! { "locale" => "en" }).doc()
-        ));
+        assert!(key.can_enforce(unique(doc! { "a" => -1, "b" => 1 }).doc()));
+        assert!(key.can_enforce(doc! { "key" => doc! { "b" => 1 } }.doc()));
+        assert!(!key.can_enforce(unique(doc! { "b" => 1, "a" => 1 }).doc()));
+        assert!(!key.can_enforce(unique(doc! { "_id" => 1, "b" => 1 }).doc()));
+        assert!(
+            !key.can_enforce(unique(doc! { "a" => 1 }).with("collation", doc! { "locale" => "en" }).doc())
+        );
     }
 }

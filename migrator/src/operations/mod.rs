@@ -28,7 +28,6 @@ use shardgate_protocol::{Namespace, Result};
 
 pub(crate) use self::add_shard::{host_of, version_of};
 pub(crate) use self::job::{Job, Outcome};
-pub(crate) use self::key_rules::is_enforceable;
 pub(crate) use self::mirror::mirror_collection;
 pub(crate) use self::runner::run;
 

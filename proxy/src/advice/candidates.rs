@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardgate_protocol::{Builder, Doc, Document, KeyPattern, Kind, Put};
+use shardgate_protocol::{Builder, Doc, Document, KeyPattern, Kind};
 
 use super::Facts;
 use super::traffic::Seen;
@@ -65,23 +65,20 @@ fn likely(facts: &Facts) -> Vec<KeyPattern> {
     singles.chain(pairs.filter_map(|pair| ranged(&pair))).chain(hashed).collect()
 }
 
-/// Hashing mends a monotonic key. Adding `_id` mends one with few or uneven values, which is
-/// worth a place only if someone asks by it.
+/// Hashing mends a monotonic key. Adding `_id` mends one with few or uneven values, which is worth a
+/// place only if someone asks by it. It is hashed since `_id`s usually grow.
 fn mended(verdict: &Verdict, asked: bool) -> Option<KeyPattern> {
-    let fields = verdict.key.fields();
-    if fields.iter().any(|field| field.hashed) {
-        return None;
-    }
-    if verdict.is_lumpy() {
-        let is_queried = verdict.reach().shares().is_some_and(|reach| reach.all < 0.9);
-        return ranged(fields.iter().map(|field| &field.path).chain([&"_id".to_owned()]))
-            .filter(|_| asked || is_queried);
-    }
-    let mut key = Builder::new();
-    for (place, field) in fields.iter().enumerate() {
-        key.put(&field.path, if place == 0 { &"hashed" as &dyn Put } else { &1 });
-    }
-    KeyPattern::parse(key.finish().doc()).ok().filter(|_| verdict.profile.is_monotonic())
+    let (fields, declared) = (verdict.key.fields(), verdict.key.declared());
+    let is_queried = verdict.reach().shares().is_some_and(|reach| reach.all < 0.9);
+    let key = match verdict.is_lumpy() {
+        true if asked || is_queried => declared.without(&[]).put("_id", "hashed").finish(),
+        false if verdict.profile.is_monotonic() => {
+            Builder::new().put(&fields[0].path, "hashed").extend(declared.iter().skip(1)).finish()
+        }
+        _ => return None,
+    };
+    // This turns down a second hashed field, and a second `_id`.
+    KeyPattern::parse(key.doc()).ok()
 }
 
 fn ranged<'a>(paths: impl IntoIterator<Item = &'a String>) -> Option<KeyPattern> {

@@ -78,6 +78,12 @@ impl Profile {
         self.correlation.is_some_and(|correlation| correlation.abs() >= MONOTONIC)
     }
 
+    /// The share of new documents that one shard would take, if that is most and far above its data.
+    pub fn crowding(&self) -> Option<f64> {
+        let busiest = self.inserts.as_ref().filter(|_| self.keyed >= 10 * MIN_FOR_TREND)?[0];
+        (busiest > 0.5 && busiest > 1.5 * self.data[0]).then_some(busiest)
+    }
+
     /// The share of the documents that have the most common value.
     pub fn top_share(&self) -> f64 {
         self.common.first().map_or(0.0, |(_, count)| *count as f64 / self.keyed as f64)

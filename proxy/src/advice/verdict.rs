@@ -89,6 +89,11 @@ impl Verdict {
         let (distinct, top) = (profile.distinct, profile.top_share());
         if profile.is_monotonic() {
             warn("monotonic", "it is monotonic: new documents would all go to one shard".into());
+        } else if let Some(share) = profile.crowding() {
+            warn(
+                "monotonic",
+                format!("it is partly monotonic: {} of new documents would go to one shard", percent(share)),
+            );
         }
         if distinct < FEW_VALUES && profile.keyed as u64 >= 4 * distinct.max(1) {
             let values = if distinct == 1 { "value" } else { "values" };
@@ -133,10 +138,10 @@ impl Verdict {
                 format!("{arrays} of {sampled} sampled documents have an array there, which a key can't be"),
             );
         }
-        for index in sample.indexes.iter().filter(|index| index.flag("unique") && !self.leads(index.doc())) {
+        for index in sample.indexes.iter().filter(|index| !self.key.can_enforce(index.doc())) {
             let name = index.get_str("name").unwrap_or_default();
-            let remedy = "choose a key that it starts with, or make it a global index";
-            block("uniqueIndex", format!("the unique index {name} does not start with the key; {remedy}"));
+            let cost = "so it would become a global index, and each write that sets it would take longer";
+            block("uniqueIndex", format!("no shard alone can enforce the unique index {name}, {cost}"));
         }
         if !self.has_index {
             block("missingIndex", "no index starts with the key; create one first".into());
@@ -144,7 +149,7 @@ impl Verdict {
         found
     }
 
-    /// Whether the index starts with the key's fields, so that each shard can enforce it alone.
+    /// Whether the index starts with the key's fields.
     fn leads(&self, index: Doc<'_>) -> bool {
         let mut names = index.get_doc("key").unwrap_or_default().iter();
         self.key.fields().iter().all(|field| names.next().is_some_and(|name| name.key() == field.path))
@@ -160,7 +165,11 @@ impl Verdict {
         let profile = &self.profile;
         let divisible = (profile.distinct.max(1) as f64).log(1000.0).clamp(0.05, 1.0);
         let targeted = self.traffic().map_or(1.0, |reach| 0.2 + 0.8 * (reach.one + 0.75 * reach.some));
-        let hindrance = self.obstacles.iter().map(|it| if it.kind == "missingIndex" { 0.9 } else { 0.1 });
+        let hindrance = self.obstacles.iter().map(|obstacle| match obstacle.kind {
+            "missingIndex" => 0.9,
+            "uniqueIndex" => 0.7,
+            _ => 0.01,
+        });
         evenness(&profile.data)
             * profile.inserts.as_deref().map_or(1.0, evenness).sqrt()
             * divisible
@@ -178,9 +187,9 @@ impl Verdict {
             KeyPattern::parse(plain.finish().doc()).ok().filter(|plain| plain.fields() != self.key.fields());
         let plain = plain.map(|plain| Profile::of(&plain, &facts.sample, facts.shards));
         match plain.as_ref().unwrap_or(&self.profile) {
-            it if it.is_monotonic() => (
+            it if it.is_monotonic() || it.crowding().is_some() => (
                 "hashed",
-                "its values follow the order of insertion, so by range one shard would take every insert",
+                "its values follow the order of insertion, so by range inserts would crowd on one shard",
             ),
             it if it.correlation.is_none() => (
                 "hashed",

@@ -40,7 +40,10 @@ pub(super) async fn step(request: Arc<Request>) -> Result<Document> {
     }
     let command =
         doc! { "checkDocuments" => namespace, "repair" => repair, "resume" => request.doc_option("resume")? };
-    let reply = ask(&request, command).await?;
+    let mut reply = ask(&request, command).await?;
+    if !reply.has("resume") {
+        reply = with_global_indexes(&request, &Namespace::parse(namespace)?, repair, reply).await?;
+    }
     if auth::require(&request, Needs::Namespace("find")).await.is_ok() {
         return Ok(reply);
     }
@@ -48,6 +51,52 @@ pub(super) async fn step(request: Arc<Request>) -> Result<Document> {
         it.with("details", it.get_doc("details").unwrap_or_default().without(&["ids"]).finish())
     };
     Ok(reply.with("findings", Vec::from_iter(findings(&reply).map(without_ids))))
+}
+
+/// A document that was written past the proxy has no entries, and neither has one that a repair has moved.
+async fn with_global_indexes(
+    request: &Request,
+    namespace: &Namespace,
+    repair: bool,
+    reply: Document,
+) -> Result<Document> {
+    let catalog = request.proxy.membership.catalog();
+    let Some(collection) = catalog.collections.get(namespace).filter(|it| !it.indexes.is_empty()) else {
+        return Ok(reply);
+    };
+    if !repair && collection.hidden.iter().any(|hidden| !hidden.stranded) {
+        return Ok(reply.with("note", "its global indexes were not checked, since it is moving"));
+    }
+    let mut all = Vec::from_iter(findings(&reply).map(Doc::to_document));
+    let mut add = |kind: &str, description: String, repaired: Option<bool>| {
+        let details = doc! { "namespace" => namespace, "repaired" => repaired };
+        all.push(doc! { "type" => kind, "description" => description, "details" => details });
+    };
+    let checked = ask(request, doc! { "checkGlobalIndexes" => namespace, "repair" => repair }).await;
+    match &checked {
+        Err(error) => add("NotChecked", format!("could not check the global indexes: {error}"), None),
+        Ok(checked) => {
+            for index in checked.get_array("indexes").unwrap_or_default().docs() {
+                let name = index.get_str("name").unwrap_or_default();
+                if let Some(missing @ 1..) = index.get_i64("missing") {
+                    let verb = if repair { "added to" } else { "missing from" };
+                    add(
+                        "MissingIndexEntries",
+                        format!("entries {verb} the global index {name}: {missing}"),
+                        Some(repair),
+                    );
+                }
+                if let Some(shared @ 1..) = index.get_i64("duplicates") {
+                    add(
+                        "DuplicateIndexValues",
+                        format!("values that are not unique in the global index {name}: {shared}"),
+                        None,
+                    );
+                }
+            }
+        }
+    }
+    Ok(reply.with("findings", all))
 }
 
 async fn plan(request: &Request) -> Result<Document> {

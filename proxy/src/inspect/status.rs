@@ -35,13 +35,14 @@ pub(super) async fn report(request: Arc<Request>) -> Result<Document> {
     auth::require(&request, Needs::Cluster("listShards")).await?;
     let (proxy, catalog) = (&*request.proxy, request.proxy.gate.catalog());
     let surveys = Vec::from_iter(catalog.shards.keys().map(|shard| survey(proxy, &catalog, shard)));
-    let (holdings, nodes, connected, mut clients, moves, direct) = tokio::join!(
+    let (holdings, nodes, connected, mut clients, moves, direct, load) = tokio::join!(
         join_all(surveys),
         briefly(proxy.membership.nodes()),
         briefly(proxy.membership.connected()),
         ask_other_proxies(proxy, doc! { "clients" => 1 }),
         briefly(ask_migrator(proxy, doc! { "moveStatus" => 1 })),
         briefly(ask_migrator(proxy, doc! { "directClients" => 1 })),
+        briefly(ask_migrator(proxy, doc! { "loadStatus" => 1 })),
     );
     clients.insert(proxy.membership.id(), proxy.clients.summary(proxy));
     let holdings: Vec<(&Arc<Shard>, Result<Holdings>)> = catalog.shards.values().zip(holdings).collect();
@@ -76,8 +77,14 @@ pub(super) async fn report(request: Arc<Request>) -> Result<Document> {
         "operations" => Vec::from_iter(catalog.unfinished().map(|operation| operation.name())),
         "directClients" => listed(&direct, "clients"),
         "blockers" => blockers,
+        "hotSpots" => hot_spots(&load.unwrap_or_default()),
         "ok" => 1.0,
     })
+}
+
+/// Without their keys, which are data.
+fn hot_spots(load: &Document) -> Vec<Document> {
+    load.get_array("findings").unwrap_or_default().docs().map(|it| it.without(&["key"]).finish()).collect()
 }
 
 async fn survey(proxy: &Proxy, catalog: &Catalog, name: &ShardName) -> Result<Holdings> {
@@ -129,7 +136,11 @@ impl Size {
 }
 
 fn shard(catalog: &Catalog, shard: &Shard, holdings: &Result<Holdings>) -> Document {
-    let owned = catalog.collections.values().flat_map(|collection| collection.chunks.owners());
+    let owned = catalog
+        .collections
+        .values()
+        .filter(|it| !it.is_entries())
+        .flat_map(|collection| collection.chunks.owners());
     let size = holdings.as_ref().ok().and_then(|holdings| holdings.total);
     doc! {
         "name" => shard.name,
@@ -162,6 +173,7 @@ fn collection(collection: &Collection, holdings: &[(&Arc<Shard>, Result<Holdings
         "ns" => collection.namespace,
         "key" => (!collection.unsplittable).then(|| collection.key.declared()),
         "balanced" => !collection.balancing.off && !collection.balancing.frozen,
+        "buildingIndex" => collection.is_building_index(),
         "jumboChunks" => collection.chunks.iter().filter(|chunk| chunk.jumbo).count(),
         "shards" => Vec::from_iter(parts),
     }
