@@ -1,0 +1,9 @@
+//! What an operator does: adopting a server, choosing a key, watching, checking and repairing.
+
+mod adoption;
+mod advice;
+mod check;
+mod config_store;
+mod monitoring;
+mod status;
+mod support;
