@@ -122,12 +122,27 @@ pub(crate) fn ok() -> Document {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
+    use std::collections::{BTreeSet, HashSet};
 
     #[test]
     fn no_command_is_listed_twice() {
         let mut seen = HashSet::new();
         let names = super::all().map(|spec| spec.name).chain(super::refused::names());
         assert_eq!(names.filter(|name| !seen.insert(*name)).collect::<Vec<_>>(), [""; 0]);
+    }
+
+    #[test]
+    fn the_compatibility_table_lists_exactly_these_commands() {
+        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/compatibility.md")).unwrap();
+        let mut listed = BTreeSet::new();
+        for row in page.lines() {
+            if let ["", commands, status, ..] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] {
+                let names = commands.split('`').skip(1).step_by(2);
+                listed.extend(names.map(|name| (name.to_lowercase(), status == "Refused")));
+            }
+        }
+        let answered = super::all().map(|spec| (spec.name.to_lowercase(), false));
+        let known = answered.chain(super::refused::names().map(|name| (name.to_lowercase(), true))).collect();
+        assert_eq!(listed.symmetric_difference(&known).next(), None);
     }
 }
