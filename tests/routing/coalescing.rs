@@ -68,3 +68,26 @@ async fn collations_and_repeated_ids_are_not_mistaken_for_point_reads() {
     all.extend(finds("series", &["1", "2", "3"], &[""]));
     race(&mut pair, &all).await;
 }
+
+#[tokio::test]
+async fn reads_of_any_one_field_are_shared_on_each_shard() {
+    let document = |n: i32| doc! { "_id" => n, "k" => n * 37 % 100, "tags" => [n, n + 100, n], "same" => 1 };
+    let mut pair = Pair::new((0..60).map(document).collect()).await;
+    let mut all = Vec::new();
+    for filter in [
+        "{'_id': 2}",
+        "{'_id': 99}",
+        "{'k': 74}",
+        "{'k': 75.5}",
+        "{'tags': 3}",
+        "{'tags': 104}",
+        "{'tags': 70}",
+    ] {
+        for options in ["", ", 'limit': 1", ", 'projection': {'_id': 0, 'tags': 1}"] {
+            all.push(json(&format!("{{'find': 'c', 'filter': {filter}{options}}}")));
+        }
+    }
+    // It matches too many to be shared.
+    all.push(json("{'find': 'c', 'filter': {'same': 1}, 'limit': 45, 'projection': {'_id': 0, 'same': 1}}"));
+    race(&mut pair, &all).await;
+}

@@ -133,7 +133,8 @@ mod tests {
 
     #[test]
     fn the_compatibility_table_lists_exactly_these_commands() {
-        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/compatibility.md")).unwrap();
+        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/compatibility.md"))
+            .unwrap();
         let mut listed = BTreeSet::new();
         for row in page.lines() {
             if let ["", commands, status, ..] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] {

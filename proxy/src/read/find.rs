@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Doc, Document, Result, doc};
 
-use super::{Read, point};
-use crate::cursor::{self, FIRST_BATCH, Paging, SORT_KEY};
+use super::Read;
+use super::point::{self, Outcome, Shape};
+use crate::cursor::{self, BoxStream, FIRST_BATCH, Paging, SORT_KEY};
+use crate::target::Target;
 use crate::{Request, aggregate, cluster};
 
 /// Where a filter can't leave hidden documents out, the shard says in this field whether it owns each.
@@ -19,22 +22,49 @@ pub(super) async fn run(request: Arc<Request>) -> Result<Document> {
     let Some(read) = Read::admit(&request).await? else {
         return Box::pin(aggregate::read_as_pipeline(request.clone())).await;
     };
+    let shape = point::shape(&read);
     match &read.route.targets[..] {
         [target] if target.hidden.is_none() || !is_positional(request.body()) => {
-            let _flight = match point::share(&read, target).await {
-                point::Outcome::Answered(reply) => return Ok(reply),
-                point::Outcome::Alone(flight) => flight,
+            let _flight = match point::share(&read, shape.as_ref(), target).await {
+                Outcome::Found(found) => return reply_unsorted(&read, Box::new(found)).await,
+                Outcome::Alone(flight) => flight,
             };
-            cursor::forward(
-                &request,
-                &read.ticket,
-                &target.shard,
-                read.for_target(&request.command.body, target),
-            )
-            .await
+            let command = read.for_target(&request.command.body, target);
+            cursor::forward(&request, &read.ticket, &target.shard, command).await
+        }
+        targets if shape.is_some() => {
+            let each = Vec::from_iter(targets.iter().map(|target| point_read(&read, shape.as_ref(), target)));
+            reply_unsorted(&read, cursor::union(try_join_all(each).await?)).await
         }
         _ => Box::pin(scatter(read)).await,
     }
+}
+
+/// One shard's part of a point read that goes to several.
+async fn point_read(read: &Read<'_>, shape: Option<&Shape>, target: &Target) -> Result<BoxStream> {
+    let _flight = match point::share(read, shape, target).await {
+        Outcome::Found(found) => return Ok(Box::new(found)),
+        Outcome::Alone(flight) => flight,
+    };
+    cursor::open(
+        read.request,
+        &read.ticket,
+        &target.shard,
+        read.for_target(&read.request.command.body, target),
+    )
+    .await
+}
+
+async fn reply_unsorted(read: &Read<'_>, matches: BoxStream) -> Result<Document> {
+    let (limit, paging) = wanted(read.request)?;
+    let matches = cursor::window(matches, 0, limit);
+    cursor::reply(read.request, Some(&read.ticket), read.namespace.clone(), matches, paging).await
+}
+
+/// The limit, and the first batch.
+fn wanted(request: &Request) -> Result<(Option<usize>, Paging)> {
+    let (first, single) = (request.count_option("batchSize")?, request.body().flag("singleBatch"));
+    Ok((request.count_option("limit")?.filter(|&limit| limit > 0), Paging { first, single, partial: false }))
 }
 
 async fn scatter(read: Read<'_>) -> Result<Document> {
@@ -73,8 +103,7 @@ impl Scatter {
     pub fn plan(read: &Read<'_>) -> Result<Scatter> {
         let (request, body) = (read.request, read.request.body());
         let skip = request.count_option("skip")?.unwrap_or(0);
-        let limit = request.count_option("limit")?.filter(|&limit| limit > 0);
-        let first = request.count_option("batchSize")?;
+        let (limit, paging @ Paging { first, .. }) = wanted(request)?;
         let sort = request.doc_option("sort")?.filter(|sort| !sort.is_empty() && !sort.has("$natural"));
         let (key, descending) = match sort {
             Some(sort) => (Some("sortKey"), Some(cursor::descending(sort))),
@@ -90,8 +119,8 @@ impl Scatter {
         let beyond_skip = |count: usize| count.saturating_add(skip);
         command.put("limit", limit.filter(|_| !marked).map(beyond_skip));
         // The shards' first batches are held at once, so a large one is fetched in steps.
-        let wanted = beyond_skip(first.unwrap_or(FIRST_BATCH));
-        command.put("batchSize", if first == Some(0) { 0 } else { wanted.min(10 * FIRST_BATCH) });
+        let size = beyond_skip(first.unwrap_or(FIRST_BATCH));
+        command.put("batchSize", if first == Some(0) { 0 } else { size.min(10 * FIRST_BATCH) });
         let finish = |mut command: Builder, mut projection: Builder| {
             command.put("projection", projection.finish()).finish()
         };
@@ -106,7 +135,6 @@ impl Scatter {
         } else {
             read.for_each_target(&finish(command, projection))
         };
-        let paging = Paging { first, single: body.flag("singleBatch"), partial: false };
         Ok(Scatter { commands, descending, marked, skip, limit, paging })
     }
 }

@@ -1,12 +1,13 @@
-//! Point reads that share one `$in`.
+//! Point reads, which ask for one value of one field, sharing one `$in`.
 //!
-//! A shared command only ever gives the plain answer. If it fails, or returns anything that can't be
-//! told apart by `_id`, each request is sent again alone and gets what it would have had.
+//! A shared command only ever gives the plain answer. If it fails, is slow, or returns too much or anything
+//! that wasn't asked for, each request is sent again alone and gets what it would have had.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::RwLock;
 use shardgate_backend::Login;
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Doc, Document, Kind, Namespace, Result, Value, doc, order};
@@ -18,51 +19,61 @@ use crate::gate::Ticket;
 use crate::target::Target;
 use crate::{Request, cursor};
 
-pub(crate) type PointReads = Queue<PointRead>;
+/// With more documents than this for each value, sharing saves little and may read far more than limits ask.
+const MATCHES_EACH: usize = 4;
+/// No client can stop a shared command, so it must be short.
+const SHARED_MILLIS: i32 = 1000;
+/// How long reads of a shape go alone after a shared command has not suited them.
+const SHUNNED_FOR: Duration = Duration::from_secs(10);
+const MAX_SHUNNED: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct PointReads {
+    queue: Queue<PointRead>,
+    shunned: RwLock<HashMap<Shape, Instant>>,
+}
+
+/// What reads must have in common to share a command.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Shape {
+    namespace: Namespace,
+    login: Login,
+    field: SmallVec<[u8; 16]>,
+    /// Those that go on the shared command.
+    options: Document,
+}
 
 pub(crate) struct PointRead {
     request: Arc<Request>,
     /// Keeps barriers waiting until the shared command has ended, even if the client has gone.
     ticket: Ticket,
-    key: Key,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
-    shard: ShardName,
-    namespace: Namespace,
-    login: Login,
-    /// The options that go on the shared command.
-    options: Document,
+    key: (ShardName, Shape),
 }
 
 pub(super) enum Outcome {
-    Answered(Document),
+    /// Every match on the shard, whatever the read's limit.
+    Found(Vec<Document>),
     /// Send it alone, and hold the flight meanwhile.
     Alone(Option<Flight<PointRead>>),
 }
 
-pub(super) async fn share(read: &Read<'_>, target: &Target) -> Outcome {
-    let request = read.request;
-    let Some(options) = shareable(read).filter(|_| target.hidden.is_none()) else {
-        return Outcome::Alone(None);
-    };
-    let (shard, namespace) = (target.shard.clone(), read.namespace.clone());
-    let key = Key { shard, namespace, login: request.login.clone(), options };
-    let item = || PointRead { request: request.clone(), ticket: read.ticket.clone(), key: key.clone() };
-    match request.proxy.point_reads.enter(key.clone(), item).await {
+pub(super) async fn share(read: &Read<'_>, shape: Option<&Shape>, target: &Target) -> Outcome {
+    let Some(shape) = shape.filter(|_| target.hidden.is_none()) else { return Outcome::Alone(None) };
+    let (request, key) = (read.request, || (target.shard.clone(), shape.clone()));
+    let item = || PointRead { request: request.clone(), ticket: read.ticket.clone(), key: key() };
+    match request.proxy.point_reads.queue.enter(key(), item).await {
         Turn::Alone(flight) => Outcome::Alone(Some(flight)),
-        Turn::Shared(Some(reply)) => Outcome::Answered(reply),
+        Turn::Shared(Some(found)) => Outcome::Found(found),
         Turn::Shared(None) | Turn::Lost => Outcome::Alone(None),
     }
 }
 
-/// The options that others must have too, if this is a plain read of one `_id` from a primary.
-fn shareable(read: &Read<'_>) -> Option<Document> {
-    let request = read.request;
+/// `None` unless this is a plain point read from a primary.
+pub(super) fn shape(read: &Read<'_>) -> Option<Shape> {
+    let (request, (field, value)) = (read.request, wanted(read.filter)?);
     // Only a sharded collection's default collation is known here.
     let by_bytes = read.route.collection.is_some() && !read.collated;
-    match wanted_id(read.filter)?.kind() {
+    match value.kind() {
         _ if request.transaction.is_some() || !request.read_preference.is_primary() => return None,
         Kind::Int32 | Kind::Int64 | Kind::Double | Kind::ObjectId | Kind::Binary | Kind::Date => {}
         Kind::String if by_bytes => {}
@@ -76,31 +87,48 @@ fn shareable(read: &Read<'_>) -> Option<Document> {
             b"limit" | b"batchSize" if value.as_i64()? > 0 => {}
             b"singleBatch" if value.kind() == Kind::Bool => {}
             b"apiVersion" | b"apiStrict" | b"apiDeprecationErrors" => options.push(option),
-            b"projection" if keeps_id(value.as_doc()?) => options.push(option),
+            b"projection" if keeps(value.as_doc()?, field) => options.push(option),
             b"readConcern" if is_plain(value.as_doc()?) => options.push(option),
             _ => return None,
         }
     }
-    Some(if options.is_empty() { Document::default() } else { Builder::new().extend(options).finish() })
+    let options =
+        if options.is_empty() { Document::default() } else { Builder::new().extend(options).finish() };
+    let shape = Shape {
+        namespace: read.namespace.clone(),
+        login: request.login.clone(),
+        field: field.into(),
+        options,
+    };
+    let shunned = request.proxy.point_reads.shunned.read();
+    shunned.get(&shape).is_none_or(|since| since.elapsed() > SHUNNED_FOR).then_some(shape)
 }
 
-/// The value in `{_id: value}` or `{_id: {$eq: value}}`.
-fn wanted_id(filter: Doc<'_>) -> Option<Value<'_>> {
-    fn only<'a>(doc: Doc<'a>, name: &[u8]) -> Option<Value<'a>> {
+/// The top-level field and the value in `{field: value}` or `{field: {$eq: value}}`.
+fn wanted(filter: Doc<'_>) -> Option<(&[u8], Value<'_>)> {
+    fn only(doc: Doc<'_>) -> Option<(&[u8], Value<'_>)> {
         let mut fields = doc.iter();
-        fields.next().filter(|field| field.name == name && fields.next().is_none()).map(|field| field.value)
+        fields.next().filter(|_| fields.next().is_none()).map(|field| (field.name, field.value))
     }
-    let value = only(filter, b"_id")?;
-    value.as_doc().map_or(Some(value), |operators| only(operators, b"$eq"))
+    let (field, value) = only(filter).filter(|(field, _)| !field.iter().any(|byte| b"$.".contains(byte)))?;
+    match value.as_doc() {
+        Some(operators) => {
+            only(operators).filter(|(name, _)| name == b"$eq").map(|(_, value)| (field, value))
+        }
+        None => Some((field, value)),
+    }
 }
 
-/// Whether a projection only includes or excludes fields, and leaves `_id` whole.
-fn keeps_id(projection: Doc<'_>) -> bool {
-    projection.iter().all(|field| {
-        let is_flag = field.value.kind() == Kind::Bool || field.value.kind().is_number();
-        let hides_id = field.name.starts_with(b"_id") && !(field.name == b"_id" && field.value.is_true());
-        is_flag && !hides_id && !field.name.contains(&b'$')
-    })
+/// Whether a projection only includes or excludes fields, and leaves `field` whole.
+fn keeps(projection: Doc<'_>, field: &[u8]) -> bool {
+    let is_simple = projection.iter().all(|entry| {
+        let is_flag = entry.value.kind() == Kind::Bool || entry.value.kind().is_number();
+        let cuts = entry.name.strip_prefix(field).is_some_and(|rest| rest.starts_with(b"."));
+        is_flag && !cuts && !entry.name.contains(&b'$')
+    });
+    let unnamed = || field == b"_id" || !projection.values().any(Value::is_true);
+    is_simple
+        && projection.iter().find(|entry| entry.name == field).map_or_else(unnamed, |it| it.value.is_true())
 }
 
 fn is_plain(concern: Doc<'_>) -> bool {
@@ -110,64 +138,82 @@ fn is_plain(concern: Doc<'_>) -> bool {
 }
 
 impl PointRead {
-    fn id(&self) -> Value<'_> {
-        self.request.body().get_doc("filter").and_then(wanted_id).unwrap_or(Value::NULL)
+    fn value(&self) -> Value<'_> {
+        self.request.body().get_doc("filter").and_then(wanted).map_or(Value::NULL, |(_, value)| value)
     }
 }
 
 impl Item for PointRead {
-    type Key = Key;
-    /// The reply, unless the request has to be sent alone.
-    type Outcome = Option<Document>;
+    type Key = (ShardName, Shape);
+    /// Its matches, unless it has to be sent alone.
+    type Outcome = Option<Vec<Document>>;
 
     const SLOW: Duration = Duration::from_millis(8);
 
     fn bytes(&self) -> usize {
-        self.id().bytes().len()
+        self.value().bytes().len()
     }
 
-    async fn run(reads: Vec<PointRead>) -> Vec<Option<Document>> {
-        let ids: Vec<_> = reads.iter().map(PointRead::id).collect();
-        let found =
-            fetch(&reads, &ids).await.ok().and_then(|(batch, found)| Some((batch, by_id(&ids, found)?)));
-        let Some((batch, found)) = found else { return vec![None; reads.len()] };
-        batch.proxy.metrics.coalesced.inc_by(reads.len() as u64);
-        let answer = |(read, found): (&PointRead, Option<Document>)| {
-            read.request.note_reached(&read.key.shard);
-            Some(cursor::whole_reply(&batch, &read.key.namespace, found.as_slice()))
+    async fn run(reads: Vec<PointRead>) -> Vec<Option<Vec<Document>>> {
+        let (proxy, (shard, shape)) = (&reads[0].request.proxy, &reads[0].key);
+        let values: Vec<_> = reads.iter().map(PointRead::value).collect();
+        let limit = MATCHES_EACH * values.len() + 1;
+        let fetched = fetch(&reads, &values, limit).await.ok().filter(|(_, found)| found.len() < limit);
+        let Some((time, each)) =
+            fetched.and_then(|(time, found)| Some((time, sort_out(&shape.field, &values, found)?)))
+        else {
+            let mut shunned = proxy.point_reads.shunned.write();
+            if shunned.len() == MAX_SHUNNED {
+                shunned.clear();
+            }
+            shunned.insert(shape.clone(), Instant::now());
+            return vec![None; reads.len()];
         };
-        reads.iter().zip(found).map(answer).collect()
-    }
-}
-
-/// Runs the shared command, as a request of the same user that has no session and no deadline.
-async fn fetch(reads: &[PointRead], ids: &[Value<'_>]) -> Result<(Arc<Request>, Vec<Document>)> {
-    // The newest ticket knows of every move that a majority read must not be older than.
-    let PointRead { request, ticket, key } =
-        reads.iter().max_by_key(|read| read.ticket.catalog().version).expect("a batch is never empty");
-    let mut command = Builder::with_capacity(160 + 24 * ids.len());
-    command.put("find", key.namespace.collection()).put("filter", doc! { "_id" => doc! { "$in" => ids } });
-    // One more than can match shows a view or a time series in which `_id` repeats.
-    command.put("limit", ids.len() + 1).put("batchSize", ids.len() + 1);
-    let command = command.extend(key.options.iter()).put("$db", key.namespace.db()).finish();
-    let batch = Arc::new(request.derive(request.spec, command.clone())?);
-    let found = cursor::collect(cursor::open(&batch, ticket, &key.shard, command).await?).await?;
-    Ok((batch, found))
-}
-
-/// The document for each of `ids`, unless `found` has one that wasn't asked for or two with one `_id`.
-fn by_id(ids: &[Value<'_>], found: Vec<Document>) -> Option<Vec<Option<Document>>> {
-    let keys: Vec<_> = ids.iter().map(|id| order::encoded(*id)).collect();
-    let mut documents: HashMap<&[u8], Option<Document>> = keys.iter().map(|key| (&key[..], None)).collect();
-    let mut key = Vec::new();
-    for document in found {
-        key.clear();
-        order::encode(document.get("_id")?, &mut key);
-        if documents.get_mut(&key[..])?.replace(document).is_some() {
-            return None;
+        proxy.metrics.coalesced.inc_by(reads.len() as u64);
+        for read in &reads {
+            read.request.note_reached(shard);
+            read.request.note_time(time.doc());
         }
+        each.into_iter().map(Some).collect()
     }
-    Some(keys.iter().map(|key| documents[&key[..]].clone()).collect())
+}
+
+/// Runs the shared command, as a request of the same user that has no session. Returns its time too.
+async fn fetch(reads: &[PointRead], values: &[Value<'_>], limit: usize) -> Result<(Document, Vec<Document>)> {
+    // The newest ticket knows of every move that a majority read must not be older than.
+    let PointRead { request, ticket, key: (shard, shape) } =
+        reads.iter().max_by_key(|read| read.ticket.catalog().version).expect("a batch is never empty");
+    let mut command = Builder::with_capacity(192 + 24 * values.len());
+    command.put("find", shape.namespace.collection());
+    command.put("filter", doc! { shape.field => doc! { "$in" => values } });
+    command.put("limit", limit).put("batchSize", limit).put("maxTimeMS", SHARED_MILLIS);
+    let command = command.extend(shape.options.iter()).put("$db", shape.namespace.db()).finish();
+    let batch = Arc::new(request.derive(request.spec, command.clone())?);
+    let found = cursor::collect(cursor::open(&batch, ticket, shard, command).await?).await?;
+    Ok((doc! { "operationTime" => batch.operation_time() }, found))
+}
+
+/// The documents whose `field` is or lists each of `values`, unless one of `found` matches none.
+fn sort_out(field: &[u8], values: &[Value<'_>], found: Vec<Document>) -> Option<Vec<Vec<Document>>> {
+    let keys: Vec<_> = values.iter().map(|value| order::encoded(*value)).collect();
+    let mut places: HashMap<&[u8], SmallVec<[usize; 2]>> =
+        keys.iter().map(|key| (&key[..], SmallVec::new())).collect();
+    let mut key = Vec::new();
+    for (place, document) in found.iter().enumerate() {
+        let held = document.iter().find(|element| element.name == field)?.value;
+        let mut is_wanted = false;
+        for value in held.as_array().unwrap_or_default().values().chain([held]) {
+            key.clear();
+            order::encode(value, &mut key);
+            if let Some(places) = places.get_mut(&key[..]).filter(|places| places.last() != Some(&place)) {
+                places.push(place);
+                is_wanted = true;
+            }
+        }
+        is_wanted.then_some(())?;
+    }
+    let matches = |key: &Vec<u8>| places[&key[..]].iter().map(|&place| found[place].clone()).collect();
+    Some(keys.iter().map(matches).collect())
 }
 
 #[cfg(test)]
@@ -175,23 +221,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_id_gets_the_document_that_equals_it() {
-        let ids = doc! { "a" => 1, "b" => 2i64, "c" => 1.0 };
-        let ids: Vec<_> = ids.doc().values().collect();
-        let one = doc! { "_id" => 1i64, "x" => "y" };
-        assert_eq!(by_id(&ids, vec![one.clone()]), Some(vec![Some(one.clone()), None, Some(one.clone())]));
-        assert_eq!(by_id(&ids, vec![one.clone(), one]), None);
-        assert_eq!(by_id(&ids, vec![doc! { "_id" => [1, 2] }]), None);
-        assert_eq!(by_id(&ids, vec![doc! { "x" => 1 }]), None);
+    fn each_value_gets_the_documents_that_hold_it_once() {
+        let values = doc! { "a" => 1, "b" => 2i64, "c" => 1.0, "d" => 3 };
+        let values: Vec<_> = values.doc().values().collect();
+        let (one, both) = (doc! { "x" => 1i64 }, doc! { "x" => [2, 1, 2] });
+        let ones = vec![one.clone(), both.clone()];
+        let expected = vec![ones.clone(), vec![both], ones.clone(), vec![]];
+        assert_eq!(sort_out(b"x", &values, ones), Some(expected));
+        for stranger in [doc! { "x" => [[1]] }, doc! { "y" => 1 }, doc! { "x" => 4 }] {
+            assert_eq!(sort_out(b"x", &values, vec![one.clone(), stranger]), None);
+        }
     }
 
     #[test]
-    fn only_projections_that_keep_the_id_are_shared() {
-        assert!(keeps_id(doc! { "a" => 1, "_id" => true }.doc()));
-        assert!(keeps_id(doc! { "a.b" => 0 }.doc()));
-        for other in [doc! { "_id" => 0 }, doc! { "_id.a" => 1 }, doc! { "a.$" => 1 }, doc! { "_id" => "$a" }]
-        {
-            assert!(!keeps_id(other.doc()), "{other}");
+    fn only_projections_that_keep_the_field_are_shared() {
+        for (projection, keeps_id, keeps_x) in [
+            (doc! { "a" => 1 }, true, false),
+            (doc! { "x" => true, "_id" => 0 }, false, true),
+            (doc! { "a.b" => 0, "xy" => 0 }, true, true),
+            (doc! { "x" => 0 }, true, false),
+            (doc! { "x.a" => 0 }, true, false),
+            (doc! { "a.$" => 1, "x" => 1 }, false, false),
+            (doc! { "x" => "$a" }, false, false),
+        ] {
+            let kept = [&b"_id"[..], b"x"].map(|field| keeps(projection.doc(), field));
+            assert_eq!(kept, [keeps_id, keeps_x], "{projection}");
         }
     }
 }
