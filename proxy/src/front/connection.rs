@@ -40,7 +40,7 @@ pub(super) async fn serve(
             }
             Received::Refused(envelope, _) if envelope.more_to_come => {}
             Received::Refused(envelope, error) => {
-                drop(socket.reply(envelope, error.to_reply(), false).await?)
+                socket.reply(envelope, error.to_reply(), false).await?;
             }
             Received::Malformed(envelope, error) => {
                 socket.reply(envelope, error.to_reply(), false).await?;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use futures::future::try_join_all;
 use shardgate_backend::{ReadPreference, SendError, Server};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Result};
@@ -46,17 +45,6 @@ impl Request {
     ) -> Result<Document> {
         let reply = self.send(ticket, shard, command).await?;
         Error::check(reply.doc()).map(|()| reply)
-    }
-
-    /// [`Request::run`] on each shard at once. The first error stops the others.
-    pub async fn run_on_each(
-        &self,
-        ticket: &Ticket,
-        shards: impl IntoIterator<Item = &ShardName>,
-        command: &Document,
-    ) -> Result<Vec<Document>> {
-        let each: Vec<_> = shards.into_iter().map(|shard| self.run(ticket, shard, command.clone())).collect();
-        try_join_all(each).await
     }
 
     pub async fn exchange(&self, ticket: &Ticket, shard: &ShardName, command: Command) -> Result<Reply> {
