@@ -19,6 +19,8 @@ use crate::usage::{cpu_time, resident_bytes};
 use crate::work::{Job, Work};
 use crate::workloads::Workload;
 
+const MAX_WARM_UPS: usize = 20;
+
 /// Between the writes that run during a move.
 const LIGHT_PAUSE: Duration = Duration::from_millis(4);
 
@@ -93,10 +95,19 @@ impl Lane {
         })
     }
 
-    /// Fills the routers' pools and the servers' caches.
+    /// Runs spells of `length` until one is no faster than the last. A router with many shards, or
+    /// with a login to make on each connection, takes seconds to fill its pools.
     pub async fn warm_up(&mut self, length: Duration) -> Result<()> {
-        let (end, latencies) = (Instant::now() + length, &mut Tally::new("").latency_micros);
-        drive(&self.job, &mut self.sessions, latencies, || Instant::now() < end).await.map(drop)
+        let (mut last, latencies) = (0.0, &mut Tally::new("").latency_micros);
+        for _ in 0..MAX_WARM_UPS {
+            let end = Instant::now() + length;
+            let (_, rate) = drive(&self.job, &mut self.sessions, latencies, || Instant::now() < end).await?;
+            if rate <= last * 1.03 {
+                break;
+            }
+            last = rate;
+        }
+        Ok(())
     }
 
     pub async fn round(&mut self, length: Duration, tally: &mut Tally) -> Result<()> {
