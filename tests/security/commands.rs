@@ -98,9 +98,13 @@ async fn the_proxy_refuses_what_mongodb_refuses_and_allows_what_it_allows() {
             for ((caller, ours), theirs) in callers().zip(ours).zip(theirs) {
                 let by_name =
                     matches!(code(&ours), Some(Code::COMMAND_NOT_SUPPORTED | Code::COMMAND_NOT_FOUND));
+                // Servers differ by version on whether these need a login.
+                let may_be_stricter = caller == "nobody"
+                    && matches!(name(&command), "whatsmyuri" | "isdbgrid" | "buildInfo" | "buildinfo");
                 if is_unauthorized(&theirs) && !is_unauthorized(&ours) && !by_name {
                     faults.push(format!("{caller} got past the checks of {command} on {db}: {ours}"));
                 } else if is_unauthorized(&ours)
+                    && !may_be_stricter
                     && (code(&theirs).is_none() || caller == "administrator" && !is_unauthorized(&theirs))
                 {
                     faults.push(format!("{caller} was refused {command} on {db}: {ours}"));

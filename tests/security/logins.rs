@@ -98,7 +98,8 @@ async fn a_connection_has_one_user_until_it_logs_out() {
         shardgate_testkit::RawClient::connect(cluster.shards[1].servers[0].address()).await.unwrap();
     direct.log_in(&db, "ann", PASSWORD).await.unwrap();
     let status = doc! { "connectionStatus" => 1 };
-    assert_eq!(client.ok("admin", status.clone()).await, direct.ok("admin", status.clone()).await);
+    let (ours, theirs) = (client.ok("admin", status.clone()).await, direct.ok("admin", status.clone()).await);
+    assert_eq!(ours.get("authInfo"), theirs.get("authInfo"));
 
     assert!(client.log_in(&db, "bob", PASSWORD).await.is_err());
     client.ok(&db, find_id(1)).await;

@@ -21,8 +21,8 @@ macro_rules! answers {
 
 pub(super) const COMMANDS: &[Spec] = &[
     answers!("ping", Needs::Nothing, |_| ok()),
-    answers!("buildInfo", Needs::Nothing, build_info),
-    answers!("buildinfo", Needs::Nothing, build_info),
+    Spec::new("buildInfo", Needs::Nothing, |request| Box::pin(guarded_build_info(request))),
+    Spec::new("buildinfo", Needs::Nothing, |request| Box::pin(guarded_build_info(request))),
     answers!(
         "isdbgrid",
         Needs::Login,
@@ -50,6 +50,14 @@ fn version(request: &Request) -> (String, [i32; 4]) {
 pub(crate) fn server_info(request: &Request) -> Document {
     let local = request.client.local;
     doc! { "host" => local.ip().to_string(), "port" => i32::from(local.port()), "version" => version(request).0 }
+}
+
+/// From 8.1 on, a server tells its version only to those who have logged in.
+async fn guarded_build_info(request: Arc<Request>) -> Result<Document> {
+    if request.proxy.gate.catalog().shards.values().any(|shard| shard.server_version >= [8, 1, 0]) {
+        crate::auth::require(&request, Needs::Login).await?;
+    }
+    Ok(build_info(&request))
 }
 
 /// Clients choose their options by the version, so it is the oldest shard's.
