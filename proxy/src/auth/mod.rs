@@ -163,6 +163,10 @@ async fn await_protection(request: &Request) -> Result<bool> {
     match (proxy.backends.requires_login(), heard) {
         (Some(protected), _) => Ok(protected),
         (None, Ok(_)) => Ok(true),
-        (None, Err(error)) => Err(error.context("cannot tell whether the shards require a login")),
+        // The error names servers and Shardgate's account, and this client may be anybody.
+        (None, Err(error)) => Err(Error::new(
+            error.code,
+            "cannot tell whether the shards require a login: none can be used; see the proxy's log",
+        )),
     }
 }

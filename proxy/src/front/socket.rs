@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::Proxy;
 use crate::metrics::Limit;
 
-const BUFFER_BYTES: usize = 4096;
+const BUFFER_BYTES: usize = 2048;
 /// A message up to this size is never refused for lack of room.
 pub(super) const SMALL_BYTES: usize = 16 * 1024;
 /// Enough of a message's start to answer it and to know its expanded size.
