@@ -186,8 +186,13 @@ impl Core {
         }
         let network = network::Network::new(security.clone());
         let raft = Raft::new(id, Arc::new(raft_config()), network, log, machine).await;
+        let raft = raft.map_err(|error| at_path(&dir, error))?;
+        // Raft's first metrics are blank. Going by them, this node would tell itself and its peers that
+        // it has no group.
+        let is_current = |now: &RaftMetrics<Types>| now.membership_config.log_id() >= roster.log_id();
+        raft.wait(None).metrics(is_current, "start").await.map_err(|error| at_path(&dir, error))?;
         Ok(Core {
-            raft: raft.map_err(|error| at_path(&dir, error))?,
+            raft,
             id,
             peers,
             dir,

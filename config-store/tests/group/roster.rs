@@ -91,6 +91,15 @@ async fn an_emptied_node_has_no_vote_until_it_has_the_catalog() {
 }
 
 #[tokio::test]
+async fn a_restarted_node_knows_its_group_from_the_first_moment() {
+    let mut group = Group::start(3).await;
+    group.settles_on(&[0, 1, 2]).await;
+    group.stop_all().await;
+    group.start_node(0).await;
+    assert_eq!(group.metric(0, "voters"), 3);
+}
+
+#[tokio::test]
 async fn a_directory_is_refused_under_other_addresses() {
     let mut group = Group::start(3).await;
     group.settles_on(&[0, 1, 2]).await;
