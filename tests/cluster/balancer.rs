@@ -6,14 +6,18 @@ use bson::{Bson, doc};
 use shardgate_testkit::{Cluster, cluster, eventually, shared};
 use tokio::sync::RwLock;
 
-use crate::kit::{Subject, bulky, contents, number, numbered};
+use crate::kit::{Subject, bulky, contents, create_index, number, numbered};
 
 /// Taken for writing by a test that changes the whole cluster's settings.
 static SETTINGS: RwLock<()> = RwLock::const_new(());
 
+async fn cluster() -> &'static Cluster {
+    shared!(Cluster, cluster!().balancer().start())
+}
+
 /// Sharded by `k` in chunks of 1 MB, which is 100 [`bulky`] documents.
 async fn subject(name: &str, balanced: bool) -> Subject<'static> {
-    let it = Subject::new(shared!(Cluster, cluster!().balancer().start()), name).await;
+    let it = Subject::new(cluster().await, name).await;
     it.shard(doc! { "k": 1 }).await;
     it.admin(doc! { "configureCollectionBalancing": &it.ns, "chunkSize": 1, "enableBalancing": balanced })
         .await;
@@ -73,6 +77,19 @@ async fn bytes_even_out_where_sizes_are_far_from_the_average() {
     let back = doc! { "ns": &it.ns, "what": "moveChunk.from", "details.from": "s1" };
     assert_eq!(it.config("changelog").count_documents(back).await.unwrap(), 0);
     assert_eq!(contents(&it.c).await, documents);
+}
+
+#[tokio::test]
+async fn a_full_collection_spreads_by_its_hashes() {
+    let _settings = SETTINGS.read().await;
+    let it = Subject::new(cluster().await, "hashes").await;
+    it.c.insert_many(bulky(0..300)).await.unwrap();
+    it.run(create_index(doc! { "_id": "hashed" }, "hash", doc! {})).await;
+    it.shard(doc! { "_id": "hashed" }).await;
+    it.admin(doc! { "configureCollectionBalancing": &it.ns, "chunkSize": 1 }).await;
+    eventually("it evens out", || it.is_balanced()).await;
+    assert!(it.counts("c").await.iter().all(|count| count.abs_diff(150) <= 13));
+    assert_eq!(contents(&it.c).await, bulky(0..300));
 }
 
 #[tokio::test]
