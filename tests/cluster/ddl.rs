@@ -46,7 +46,9 @@ async fn an_index_that_fails_on_one_shard_is_left_on_none() {
 async fn options_change_on_every_shard_and_follow_a_move() {
     let it = Subject::spread(cluster().await, "options").await;
     it.run(doc! { "collMod": "c", "validator": { "bad": { "$exists": false } } }).await;
+    it.run(create_index(doc! { "place": "2dsphere" }, "place", doc! {})).await;
     it.move_from(80, "s2").await;
+    assert_eq!(it.indexes_on(2).await, ["_id_", "k_1", "place"]);
     for k in [0, 60, 90] {
         assert_eq!(code(it.c.insert_one(doc! { "k": k, "bad": 1 }).await), 121);
     }

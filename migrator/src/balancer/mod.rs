@@ -37,7 +37,7 @@ pub(crate) struct Balancer {
 
 pub(crate) async fn run(cx: Context) {
     cx.spawn(upkeep::run(cx.clone()));
-    drop(cx.verified.subscribe().wait_for(|verified| *verified).await);
+    cx.until_verified().await;
     cx.spawn(splitter::run(cx.clone()));
     rounds::run(&cx).await;
 }

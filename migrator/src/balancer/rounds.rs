@@ -87,7 +87,9 @@ pub(super) async fn first_violation(
     }
     // While a range is on its way, neither shard's size says where things will stand.
     let is_ours = |command: &Document| command.get_str(BALANCER_MOVE) == Some(collection.namespace.as_str());
-    let running = catalog.unfinished().filter(|operation| is_ours(&operation.command));
+    let now = cx.catalog();
+    let running =
+        catalog.unfinished().chain(now.unfinished()).filter(|operation| is_ours(&operation.command));
     let running = Vec::from_iter(running.filter_map(|operation| operation.command.get_str("reason")));
     let by_urgency = ["draining", "zoneViolation", "chunksImbalance"];
     Ok(by_urgency.into_iter().find(|reason| reasons.contains(reason) || running.contains(reason)))

@@ -75,6 +75,8 @@ async fn mirror_indexes(cx: &Context, source: &Copy, copy: &Copy, left_over: boo
 fn portable_indexes(listed: &[Document]) -> Vec<Document> {
     let portable = |spec: &Document| {
         let mut fields = Vec::from_iter(spec.iter().filter(|it| !matches!(it.key(), "ns" | "collation")));
+        // The default of MongoDB 8.3, which older servers refuse. Each then takes its own.
+        fields.retain(|field| field.key() != "2dsphereIndexVersion" || field.value.as_i64() < Some(4));
         fields.sort_by_key(|field| field.name);
         // Without a collation, an index would take the collection's.
         let collation = collation(spec.doc()).unwrap_or_else(|| doc! { "locale" => "simple" });

@@ -58,7 +58,7 @@ async fn carry_out(job: Job, claim: Result<(&'static Kind, Guard)>) {
             let lock = claim.ready().await;
             // Checking the catalog needs every shard, and `addShard` is how a shard's login is mended.
             if kind.name != "addShard" {
-                drop(job.cx.verified.subscribe().wait_for(|verified| *verified).await);
+                job.cx.until_verified().await;
             }
             ((kind.run)(&job).await, Some(lock))
         }
