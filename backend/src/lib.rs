@@ -11,6 +11,7 @@ mod description;
 mod error;
 mod exchange;
 mod handshake;
+mod journal;
 mod login;
 mod metrics;
 mod monitor;

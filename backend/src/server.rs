@@ -19,7 +19,7 @@ use crate::login::Who;
 use crate::monitor::Site;
 use crate::pool::{Lane, Pool, Pooled};
 use crate::protection::Finding;
-use crate::{Description, Login, Pin, ReadPreference, SendError};
+use crate::{Description, Login, Pin, ReadPreference, Role, SendError, journal};
 
 pub struct Server {
     address: String,
@@ -151,6 +151,9 @@ impl Server {
                 Some(pooled) => (pooled, true),
                 None => (Box::pin(self.open(login, lane)).await.map_err(SendError::NotSent)?, false),
             };
+            let standalone = pooled.greeting.role == Role::Standalone;
+            let journaled = standalone.then(|| journal::for_standalone(command)).flatten();
+            let command = journaled.as_ref().unwrap_or(command);
             let began = Instant::now();
             let mut exchange = Exchange::new(self, turn, pooled, pin);
             let reply = exchange.run(command).await.map_err(|(stage, cause)| self.lost(stage, cause))?;

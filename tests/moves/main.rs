@@ -4,6 +4,7 @@ mod adopted;
 mod crashes;
 mod fidelity;
 mod fixture;
+mod journal;
 mod key_changes;
 mod old_backups;
 mod resends;

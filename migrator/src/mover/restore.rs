@@ -11,9 +11,7 @@ use shardgate_config_store::catalog::{
     Catalog, Change, Collection, CollectionChange, Hidden, Hold, HoldChange, MoveChange, Shard, ShardName,
     TopologyChange,
 };
-use shardgate_protocol::{
-    Builder, Doc, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result, doc,
-};
+use shardgate_protocol::{Builder, Doc, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result};
 use tracing::warn;
 
 use super::side::{Requests, Side};
