@@ -17,7 +17,8 @@ pub fn case(rng: &mut StdRng, database: &Database) -> (Bson, Order) {
     let mut generator = Generator { rng, database, has_views: collation.is_none(), names: 0, growths: 0 };
     let mut pipeline = Pipeline::new();
     let mut collection = generator.collection();
-    if generator.rng.random_bool(0.12) {
+    let searches = generator.rng.random_bool(0.12);
+    if searches {
         collection = database.sharded[0].name;
         generator.search(&mut pipeline);
     }
@@ -25,7 +26,7 @@ pub fn case(rng: &mut StdRng, database: &Database) -> (Bson, Order) {
     let cursor = pick(generator.rng, bson!([{}, {}, {"batchSize": 0}, {"batchSize": 7}]));
     let limit = pick(generator.rng, bson!([3, {"$add": [1, 1]}]));
     let mut command = bson!({"aggregate": &collection, "pipeline": &pipeline.stages, "cursor": &cursor, "let": {"bound": &limit}});
-    if generator.rng.random_bool(0.1) {
+    if !searches && generator.rng.random_bool(0.1) {
         set(&mut command, "apiVersion", bson!("1"));
         set(&mut command, "apiStrict", bson!(true));
     }

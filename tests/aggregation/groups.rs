@@ -83,7 +83,7 @@ async fn accumulators_that_cannot_be_split_and_bad_ones_act_as_on_mongod() {
         bson!({"$group": {"_id": 1, "a.b": {"$sum": "$g"}}}),
         bson!({"$group": {"_id": 1, "n": {"$total": 1}}}),
         bson!({"$group": {"_id": {"$toObjectId": "$g"}}}),
-        bson!({"$bucket": {"groupBy": "$g", "boundaries": [0, 1]}}),
+        bson!({"$bucket": {"groupBy": "$g", "boundaries": [1, 0]}}),
         bson!({"$count": ""}),
         bson!({"$limit": 0}),
         bson!({"$sort": {}}),
