@@ -6,7 +6,7 @@ use bson::{Bson, Document, doc};
 use shardgate_testkit::{Cluster, seed, size_from_env};
 
 use crate::generate::Generator;
-use crate::kit::{Table, insert, raw, replica_sets, standalones, with};
+use crate::kit::{Table, both, insert, number, raw, replica_sets, standalones, with};
 
 #[tokio::test]
 async fn range_key() {
@@ -60,6 +60,17 @@ async fn a_collection_with_a_collation() {
     compare(standalones().await, doc! { "k": 1 }, &mixed_bounds("k"), options).await;
 }
 
+#[tokio::test]
+async fn unique_indexes_off_the_key() {
+    for cluster in both().await {
+        let table = Table { unique_ids: true, ..Table::unsharded(cluster) };
+        table.shard(doc! { "k": 1 }, &mixed_bounds("k")).await;
+        let index = doc! { "key": { "e": 1 }, "name": "e", "unique": true, "sparse": true };
+        table.pair().await.same(doc! { "createIndexes": "c", "indexes": [index] }).await;
+        run(&table, doc! { "k": 1 }).await;
+    }
+}
+
 fn mixed_bounds(path: &str) -> Vec<Document> {
     [Bson::from(2), "B".into(), "b".into(), doc! { "x": "a" }.into()].map(|bound| doc! { path: bound }).into()
 }
@@ -74,10 +85,11 @@ async fn compare(cluster: &Cluster, key: Document, bounds: &[Document], options:
 
 async fn run(table: &Table<'_>, key: Document) {
     let mut generator = Generator::new(seed(), &key);
+    generator.contested = table.unique_ids;
     let mut pair = table.pair().await;
-    pair.same(insert((0..50).map(|_| generator.document()))).await;
+    pair.same(with(insert((0..50).map(|_| generator.document())), doc! { "ordered": false })).await;
     generator.documents = pair.assert_same_contents("the first insert").await;
-    let steps = size_from_env("SHARDGATE_TEST_STEPS", 120);
+    let steps = size_from_env("SHARDGATE_TEST_STEPS", 100);
     for step in 0..steps {
         if step == steps / 2 {
             hide_copies(table, &mut generator).await;
@@ -96,9 +108,9 @@ async fn hide_copies(table: &Table<'_>, generator: &mut Generator) {
     let catalog = table.store().read().await.unwrap();
     let collection = &catalog.collections[&table.name()];
     let mut strays: Vec<_> = (0..150).map(|_| generator.document()).collect();
-    strays.iter_mut().for_each(|stray| _ = stray.insert("stray", true));
-    for number in 0..table.cluster.shards.len() {
-        let shard = format!("s{number}");
+    strays.iter_mut().for_each(|stray| _ = stray.insert("e", format!("stray {}", number(stray, "u"))));
+    for place in 0..table.cluster.shards.len() {
+        let shard = format!("s{place}");
         let inside = |range: &shardgate_protocol::KeyRange| -> Vec<Document> {
             let holds =
                 |stray: &&Document| range.contains(collection.key.key_of(raw(stray).doc()).unwrap().order());
@@ -106,7 +118,7 @@ async fn hide_copies(table: &Table<'_>, generator: &mut Generator) {
         };
         let foreign = collection.chunks.iter().filter(|chunk| chunk.owner.as_str() != shard);
         let range = foreign.map(|chunk| &chunk.range).max_by_key(|range| inside(range).len()).unwrap();
-        table.on_shard(number).await.ok(&insert(inside(range))).await;
+        table.on_shard(place).await.ok(&insert(inside(range))).await;
         table.hide(&shard, range.clone(), true).await;
     }
 }

@@ -18,6 +18,8 @@ pub struct Generator {
     /// The key's paths, but for `_id`.
     paths: Vec<String>,
     next: i32,
+    /// Documents compete for values of `e`, which has a unique index.
+    pub contested: bool,
     /// What the collection holds now.
     pub documents: Vec<Document>,
 }
@@ -53,6 +55,7 @@ impl Generator {
             values: values(),
             paths,
             next: 0,
+            contested: false,
             documents: Vec::new(),
         }
     }
@@ -108,6 +111,9 @@ impl Generator {
     fn body(&mut self) -> Document {
         let mut body =
             doc! { "g": self.rng.random_range(0..4), "n": self.rng.random_range(0..9), "tags": [1, 2, 3] };
+        if self.contested && !self.chance(4) {
+            body.insert("e", self.term());
+        }
         for path in self.paths.clone() {
             match (self.rng.random_ratio(9, 10), path.split_once('.')) {
                 (false, _) => None,
@@ -116,6 +122,15 @@ impl Generator {
             };
         }
         body
+    }
+
+    fn term(&mut self) -> Bson {
+        let number = self.rng.random_range(0..150);
+        match self.rng.random_range(0..6) {
+            0 => bson!(f64::from(number)),
+            1 => bson!([number, number + 1]),
+            _ => bson!(number),
+        }
     }
 
     fn value(&mut self) -> Bson {
@@ -159,6 +174,9 @@ impl Generator {
             8 => doc! { "$or": [self.filter(), self.filter()] },
             9 => doc! { "$and": [self.filter(), self.filter()] },
             10 => doc! { "$expr": { "$eq": [format!("${path}"), { "$literal": one }] } },
+            11 if self.contested => {
+                doc! { "e": { "$in": [self.rng.random_range(0..150), self.rng.random_range(0..150)] } }
+            }
             11 => doc! { path: { "$ne": one } },
             _ => doc! { "g": self.rng.random_range(0..4) },
         }
@@ -213,6 +231,7 @@ impl Generator {
                 filter.insert("tags", 2);
                 bson!({ "$set": { "tags.$": 2, "n": 5 } })
             }
+            5..=7 if self.contested => bson!({ "$set": { "e": self.term() } }),
             _ => self.harmless_change(),
         };
         if upsert {

@@ -83,12 +83,14 @@ pub struct Table<'a> {
     pub cluster: &'a Cluster,
     pub db: String,
     pub namespace: String,
+    /// Leaves the global index of `_id` on. Without it, writes take their shortest way.
+    pub unique_ids: bool,
 }
 
 impl<'a> Table<'a> {
     pub fn unsharded(cluster: &'a Cluster) -> Table<'a> {
         let db = unique_name("writes");
-        Table { cluster, namespace: format!("{db}.c"), db }
+        Table { cluster, namespace: format!("{db}.c"), db, unique_ids: false }
     }
 
     /// Sharded by `k`: below 100 on `s0`, and the rest on `s1`.
@@ -100,10 +102,12 @@ impl<'a> Table<'a> {
 
     /// Splits at each of `bounds`, which must ascend, and deals the chunks to the shards in turn.
     pub async fn shard(&self, key: Document, bounds: &[Document]) {
-        let Table { cluster, db, namespace } = self;
+        let Table { cluster, db, namespace, unique_ids } = self;
         cluster.admin(doc! { "enableSharding": db, "primaryShard": "s0" }).await;
-        let simple = doc! { "locale": "simple" };
-        cluster.admin(doc! { "shardCollection": namespace, "key": key, "collation": simple }).await;
+        let mut command =
+            doc! { "shardCollection": namespace, "key": key, "collation": { "locale": "simple" } };
+        command.extend((!unique_ids).then(|| ("uniqueId".to_owned(), false.into())));
+        cluster.admin(command).await;
         for bound in bounds {
             cluster.split(namespace, bound.clone()).await;
         }

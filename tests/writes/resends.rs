@@ -1,9 +1,9 @@
 //! A write that is sent again, through any proxy, gets its first result and changes nothing more.
 
 use bson::{Document, doc};
-use shardgate_testkit::Cluster;
+use shardgate_testkit::{Cluster, RawClient, cluster};
 
-use crate::kit::{Session, Table, both, codes, delete, essence, insert, standalones, update};
+use crate::kit::{Connection, Session, Table, both, codes, delete, essence, insert, standalones, update};
 
 fn writes() -> Vec<Document> {
     let increment = doc! { "$inc": { "n": 1 } };
@@ -26,7 +26,11 @@ fn writes() -> Vec<Document> {
 }
 
 async fn filled(cluster: &Cluster) -> Table<'_> {
-    let table = Table::by_k(cluster).await;
+    fill(Table::unsharded(cluster)).await
+}
+
+async fn fill(table: Table<'_>) -> Table<'_> {
+    table.shard(doc! { "k": 1 }, &[doc! { "k": 100 }]).await;
     let spares = (10..16).map(|i| doc! { "_id": i, "k": i + i % 2 * 100, "spare": true });
     table
         .proxy(0)
@@ -38,8 +42,8 @@ async fn filled(cluster: &Cluster) -> Table<'_> {
 
 #[tokio::test]
 async fn through_either_proxy_and_after_its_range_has_moved_away_and_back() {
-    for cluster in both().await {
-        let table = filled(cluster).await;
+    for (cluster, unique_ids) in both().await.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let table = fill(Table { unique_ids, ..Table::unsharded(cluster) }).await;
         let mut proxies = [table.proxy(0).await, table.proxy(1).await];
         let mut sent = Vec::new();
         for command in writes().into_iter().map(|write| Session::new().retryable(write)) {
@@ -56,8 +60,8 @@ async fn through_either_proxy_and_after_its_range_has_moved_away_and_back() {
                 for (first, command) in &sent {
                     let again = proxy.run(command).await;
                     assert_eq!(&essence(&again), first, "{command} after a move to {to:?}: {again}");
-                    assert_eq!(proxy.find(doc! {}).await, contents, "{command} after a move to {to:?}");
                 }
+                assert_eq!(proxy.find(doc! {}).await, contents, "after a move to {to:?}");
             }
         }
     }
@@ -126,4 +130,33 @@ async fn documents_without_ids_are_not_placed_anew() {
         proxy.ok(&command).await;
     }
     assert_eq!(proxy.find(doc! {}).await.len(), 8);
+}
+
+#[tokio::test]
+async fn a_users_session_is_known_after_a_move_and_is_nobody_elses() {
+    let cluster = cluster!().replica_sets(1).auth().start().await;
+    let table = filled(&cluster).await;
+    let user = doc! { "createUser": "app", "pwd": "secret", "roles": ["readWrite"] };
+    let mut root = table.proxy(0).await;
+    root.ok(&user).await;
+    let mut raw = RawClient::connect(&cluster.proxies[0].address).await.unwrap();
+    raw.log_in(&table.db, "app", "secret").await.unwrap();
+    let mut app = Connection::new(raw, &table.db);
+    let mut sent = Vec::new();
+    for command in writes().into_iter().map(|write| Session::new().retryable(write)) {
+        sent.push((essence(&app.ok(&command).await), command));
+    }
+    let contents = app.find(doc! {}).await;
+    table.move_from(doc! { "k": 0 }, "s1").await;
+    for (first, command) in &sent {
+        assert_eq!(&essence(&app.run(command).await), first, "{command}");
+    }
+    assert_eq!(app.find(doc! {}).await, contents);
+    assert_eq!(codes(&root.run(&sent[0].1).await), [11000]);
+
+    // The migrator would write for anybody, so the proxy must not ask it for a reader.
+    root.ok(&doc! { "updateUser": "app", "roles": ["read"] }).await;
+    table.move_from(doc! { "k": 0 }, "s0").await;
+    assert_eq!(codes(&app.run(&update(doc! { "q": { "k": 1 }, "u": { "$set": { "k": 150 } } })).await), [13]);
+    assert_eq!(app.find(doc! {}).await, contents);
 }
