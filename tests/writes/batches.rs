@@ -3,7 +3,9 @@
 use bson::{Bson, Document, doc};
 use shardgate_testkit::eventually;
 
-use crate::kit::{Table, both, codes, delete, insert, number, replica_sets, standalones, update, with};
+use crate::kit::{
+    Session, Table, both, codes, delete, insert, number, replica_sets, standalones, update, with,
+};
 
 /// Document `i` goes to another shard than its neighbours.
 fn alternating(i: i32) -> Document {
@@ -221,4 +223,16 @@ async fn claims_are_set_to_expire() {
         claims.list_index_names().await.is_ok_and(|names| names.contains(&"expiry".into()))
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_batch_too_long_for_one_command_keeps_its_indexes() {
+    let table = Table::by_k(standalones().await).await;
+    let mut proxy = table.proxy(0).await;
+    let documents = (0..10_010).map(|i| doc! { "_id": i.min(10_005), "k": 1 });
+    let reply =
+        proxy.run(&Session::new().retryable(with(insert(documents), doc! { "ordered": false }))).await;
+    let errors = reply.get_array("writeErrors").unwrap().iter();
+    let indexes: Vec<_> = errors.map(|error| number(error.as_document().unwrap(), "index")).collect();
+    assert_eq!((number(&reply, "n"), indexes), (10_006, vec![10_006, 10_007, 10_008, 10_009]));
 }

@@ -86,6 +86,7 @@ async fn a_replica_set_gives_the_first_result_whatever_was_lost() {
 #[tokio::test]
 async fn a_new_primary_shows_as_a_pause() {
     let cluster = cluster!().shards(1).replica_sets(2).start().await;
+    cluster.shard_collection("app.c", doc! { "k": 1 }).await;
     let collection = cluster.client().await.database("app").collection::<Document>("c");
     collection.insert_one(doc! { "_id": "counter" }).await.unwrap();
     let stop = std::cell::Cell::new(false);
@@ -94,6 +95,8 @@ async fn a_new_primary_shows_as_a_pause() {
         while !stop.get() {
             collection.insert_one(doc! { "x": 1 }).await.unwrap();
             collection.update_one(doc! { "_id": "counter" }, doc! { "$inc": { "n": 1_i64 } }).await.unwrap();
+            let own = doc! { "_id": ObjectId::new() };
+            collection.update_one(own, doc! { "$inc": { "k": 1 } }).upsert(true).await.unwrap();
             done += 1;
         }
         done
@@ -105,6 +108,7 @@ async fn a_new_primary_shows_as_a_pause() {
     };
     let (done, ()) = tokio::join!(join_all((0..12).map(write)), disturb);
     let done: i64 = done.iter().sum();
+    assert_eq!(collection.count_documents(doc! { "k": 1 }).await.unwrap() as i64, done);
     assert_eq!(collection.count_documents(doc! { "x": 1 }).await.unwrap() as i64, done);
     assert_eq!(number(&collection.find_one(doc! { "_id": "counter" }).await.unwrap().unwrap(), "n"), done);
 }

@@ -128,7 +128,7 @@ impl Generator {
         let number = self.rng.random_range(0..150);
         match self.rng.random_range(0..6) {
             0 => bson!(f64::from(number)),
-            1 => bson!([number, number + 1]),
+            1 => bson!([number, self.rng.random_range(1000..i32::MAX)]),
             _ => bson!(number),
         }
     }
@@ -197,7 +197,10 @@ impl Generator {
     }
 
     fn harmless_change(&mut self) -> Bson {
-        match self.rng.random_range(0..5) {
+        match self.rng.random_range(0..6) {
+            5 => {
+                bson!([{ "$replaceWith": { "$arrayToObject": { "$objectToArray": "$$ROOT" } } }, { "$set": { "n": 1 } }])
+            }
             0 => bson!({ "$set": { "g": self.rng.random_range(0..4) } }),
             1 => bson!([{ "$set": { "n": { "$sum": ["$n", "$g"] } } }]),
             2 => bson!({ "$addToSet": { "tags": self.rng.random_range(0..6) }, "$max": { "n": 3 } }),

@@ -2,7 +2,8 @@
 
 use bson::oid::ObjectId;
 use shardgate_protocol::{
-    Builder, Code, Command, Doc, Document, Element, Error, MAX_WRITE_BATCH, Namespace, Result, Sequence,
+    Array, Builder, Code, Command, Doc, Document, Element, Error, MAX_WRITE_BATCH, Namespace, Result,
+    Sequence,
 };
 
 use super::statement::{Op, Statement};
@@ -122,7 +123,7 @@ pub(super) fn command(
         body.put("txnNumber", txn);
         match op {
             Op::FindAndModify => body.put("stmtId", ids.next()),
-            _ => body.put("stmtIds", ids.collect::<shardgate_protocol::Array>()),
+            _ => body.put("stmtIds", ids.collect::<Array>()),
         };
     }
     let Some(list) = op.list() else {

@@ -1,16 +1,17 @@
 //! A shard's `_id` index covers the copies that are hidden there too. A write that collides with a
 //! copy whose original is gone must not fail for it, but wait until the copy has gone as well.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_backend::records;
 use shardgate_config_store::catalog::{Collection, ShardName};
 use shardgate_protocol::{Code, Doc, Document, Error, Result, doc};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::outcome::Outcome;
 use super::statement::{Op, same_id};
-use super::{Write, plan};
+use super::{Write, effect, plan};
 use crate::Request;
 use crate::gate::Ticket;
 use crate::request::out_of_time;
@@ -29,9 +30,11 @@ pub(super) async fn take_blocked(
     upserted: Option<Doc<'_>>,
 ) -> Vec<usize> {
     let Write { request, batch, .. } = write;
-    let collection = ticket.catalog().collections.get(&batch.namespace);
-    let Some(collection) = collection.filter(|it| it.hidden.iter().any(|hidden| hidden.shard == *shard))
-    else {
+    // Where `_id` is the key, a copy with this one is hidden only on shards that don't own it.
+    let could_meet = |it: &&Arc<Collection>| {
+        !effect::is_of_id(&it.key) && it.hidden.iter().any(|hidden| hidden.shard == *shard)
+    };
+    let Some(collection) = ticket.catalog().collections.get(&batch.namespace).filter(could_meet) else {
         return Vec::new();
     };
     let mut blocked = Vec::new();
@@ -96,7 +99,7 @@ impl Patience {
         if request.transaction.is_some() {
             return Err(Error::new(Code::WRITE_CONFLICT, message).with_label("TransientTransactionError"));
         }
-        if request.deadline.is_some_and(|deadline| deadline <= tokio::time::Instant::now()) {
+        if request.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Err(out_of_time());
         }
         if self.waited > WAIT_LIMIT {

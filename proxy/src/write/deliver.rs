@@ -3,7 +3,7 @@
 use shardgate_backend::records::claims::Via;
 use shardgate_backend::{ReadPreference, Shard};
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Code, Result};
+use shardgate_protocol::{Code, Document, Error, Result};
 
 use super::Write;
 use super::batch::Part;
@@ -76,10 +76,7 @@ impl Write<'_> {
         let primary = backend.selected(&ReadPreference::PRIMARY);
         if primary.is_none_or(|primary| primary.description().election_id != term) {
             // The write may have outlived its claim.
-            return Err(shardgate_protocol::Error::new(
-                Code::HOST_UNREACHABLE,
-                format!("shard {shard} changed its primary"),
-            ));
+            return Err(Error::new(Code::HOST_UNREACHABLE, format!("shard {shard} changed its primary")));
         }
         Ok(outcome)
     }
@@ -104,7 +101,7 @@ impl Write<'_> {
         self.read(&reply, part)
     }
 
-    pub(super) fn read(self, reply: &shardgate_protocol::Document, part: &Part) -> Result<Outcome> {
+    pub(super) fn read(self, reply: &Document, part: &Part) -> Result<Outcome> {
         Outcome::read(self.batch.op, reply, |place| part.get(place).map(|(index, _)| *index))
     }
 }

@@ -1,6 +1,6 @@
 //! What can be told of a statement without running it. Where in doubt, it may change anything.
 
-use shardgate_protocol::{Doc, KeyField, KeyPattern, KeySet, Kind, Value};
+use shardgate_protocol::{Builder, Doc, Element, Key, KeyField, KeyPattern, KeySet, Kind, Value, hash};
 
 use super::statement::{Statement, Update};
 
@@ -18,11 +18,11 @@ impl<'a> Pinned<'a> {
         (only.is_prefix() && only.low == order).then_some(Pinned(values))
     }
 
-    pub fn key(&self, pattern: &KeyPattern) -> shardgate_protocol::Key {
-        let mut key = shardgate_protocol::Builder::new();
+    pub fn key(&self, pattern: &KeyPattern) -> Key {
+        let mut key = Builder::new();
         for (field, value) in pattern.fields().iter().zip(&self.0) {
             if field.hashed {
-                key.put(&field.path, shardgate_protocol::hash::hash(*value));
+                key.put(&field.path, hash::hash(*value));
             } else {
                 key.put(&field.path, value);
             }
@@ -32,7 +32,7 @@ impl<'a> Pinned<'a> {
 }
 
 /// The value that a filter requires `path` to equal.
-pub(crate) fn equality<'a>(filter: Doc<'a>, path: &str) -> Option<Value<'a>> {
+pub(super) fn equality<'a>(filter: Doc<'a>, path: &str) -> Option<Value<'a>> {
     let found = filter.iter().find_map(|condition| match condition.key() {
         "$and" => condition.value.as_array()?.docs().find_map(|part| equality(part, path)),
         name if name != path => None,
@@ -67,7 +67,7 @@ pub(super) fn may_change_key(
 
 /// Whether `update` may change `path`, in a document that is there or, if `inserting`, in a new one.
 /// `stays` says that a value is the one which the path already has.
-pub(crate) fn changes(
+pub(super) fn changes(
     update: Update<'_>,
     path: &str,
     inserting: bool,
@@ -115,8 +115,23 @@ fn stage_changes(name: &str, argument: Value<'_>, path: &str) -> bool {
                 None => !fields.iter().any(|field| field.key() != "_id" && is(field.value, false)),
             }
         }
+        "$replaceRoot" => fields.get("newRoot").is_none_or(|root| stage_changes("$replaceWith", root, path)),
+        "$replaceWith" => {
+            // `$mergeObjects` of the document itself and of fields that are spelled out.
+            let parts = fields.get_array("$mergeObjects").unwrap_or_default();
+            let is_root = |part: Value<'_>| part.as_str() == Some("$$ROOT");
+            let is_apart = |field: Element<'_>| !field.name.starts_with(b"$") && !overlap(field.key(), path);
+            let keeps =
+                |part: Value<'_>| is_root(part) || part.as_doc().is_some_and(|it| it.iter().all(is_apart));
+            !(parts.values().any(is_root) && parts.values().all(keeps))
+        }
         _ => true,
     }
+}
+
+/// Whether the key is made of `_id` alone, so that no update can change it.
+pub(super) fn is_of_id(pattern: &KeyPattern) -> bool {
+    pattern.fields().iter().all(|field| overlap("_id", &field.path))
 }
 
 /// Whether one dotted path is the other or lies inside it.
@@ -151,7 +166,7 @@ pub(super) fn mentions(document: Doc<'_>, words: &[&str]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use shardgate_protocol::{Document, Put, doc};
+    use shardgate_protocol::{Document, Put, array, doc};
 
     use super::*;
 
@@ -194,5 +209,15 @@ mod tests {
         assert!(may_change([op("$project", "a", "$x")]));
         assert!(may_change([doc! { "$unset" => ["x", "a"] }]));
         assert!(may_change([doc! { "$replaceWith" => "$x" }]));
+    }
+
+    #[test]
+    fn merging_into_the_document_changes_the_fields_that_are_merged() {
+        let merging =
+            |other: &dyn Put| may_change([op("$replaceWith", "$mergeObjects", array!["$$ROOT", other])]);
+        assert!(!merging(&doc! { "x" => "$a" }));
+        assert!(merging(&doc! { "a" => doc! { "c" => 1 } }));
+        assert!(merging(&"$x"));
+        assert!(merging(&doc! { "$arrayToObject" => "$x" }));
     }
 }

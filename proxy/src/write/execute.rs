@@ -1,7 +1,10 @@
 //! Runs a batch to its end, one planned segment at a time.
 
+use std::sync::Arc;
+
 use futures::future::join_all;
-use shardgate_protocol::{Error, Result};
+use shardgate_config_store::catalog::Catalog;
+use shardgate_protocol::{Code, Error, Result};
 
 use super::collision::{self, Patience};
 use super::outcome::Outcome;
@@ -22,8 +25,7 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
     while done < pending.len() && !run.has_stopped() {
         let (rest, first) = (&pending[done..], pending[done]);
         let planned = &rest[..rest.len().min(window)];
-        let plan = |catalog: &_| {
-            let catalog: &std::sync::Arc<_> = catalog;
+        let plan = |catalog: &Arc<Catalog>| {
             plan::next(catalog, write.batch, planned, write.retry.is_some())
                 .map(|(next, touch)| (next, vec![touch]))
         };
@@ -103,6 +105,7 @@ impl Run<'_> {
     /// Takes an error that a whole command got as these statements' own, unless it can stand for the batch.
     fn fail(&mut self, statements: impl IntoIterator<Item = usize>, error: Error) -> Result<()> {
         let Write { request, retry, .. } = self.write;
+        let error = about_a_shard(error);
         if !self.total.began || request.transaction.is_some() || retry.is_some_and(Retry::is_resend) {
             return Err(error);
         }
@@ -124,7 +127,9 @@ impl Run<'_> {
             if let Some(retry) = retry.filter(|_| batch.made_ids && by_id()) {
                 // A resend would get other ids, and so other shards.
                 let home = &collection.chunks.find(collection.key.whole_range().min.order()).owner;
-                Box::pin(retry.claim_for_itself(request, &ticket, home, true)).await?;
+                if let Err(error) = Box::pin(retry.claim_for_itself(request, &ticket, home, true)).await {
+                    return self.fail(covered.iter().copied(), error).map(|()| Vec::new());
+                }
             }
         }
         let mut blocked = Vec::new();
@@ -168,4 +173,12 @@ impl Run<'_> {
             .into_iter()
             .try_for_each(|(part, error)| self.fail(part.iter().map(|(index, _)| *index), error))
     }
+}
+
+/// A driver that hears "not primary" from one of our own commands would take it to be about the proxy.
+fn about_a_shard(error: Error) -> Error {
+    if !error.code.is_state_change() {
+        return error;
+    }
+    Error::new(Code::HOST_UNREACHABLE, format!("a shard is changing its primary: {error}"))
 }

@@ -7,6 +7,7 @@ use shardgate_protocol::{Code, Document, Error, Result};
 
 use super::batch::Batch;
 use super::bulk;
+use super::statement::Op;
 use crate::gate::Access;
 use crate::target::{self, Target};
 use crate::{Request, index, read};
@@ -16,7 +17,7 @@ pub(crate) async fn explain(request: Arc<Request>, verbosity: String) -> Result<
     let batches =
         if request.spec.name == "bulkWrite" { bulk::parse(&request)? } else { vec![Batch::parse(&request)?] };
     let batch = match &batches[..] {
-        [batch] if batch.op == super::Op::Insert => return Err(Error::unsupported("explain of an insert")),
+        [batch] if batch.op == Op::Insert => return Err(Error::unsupported("explain of an insert")),
         [batch] if batch.statements.len() == 1 => batch,
         _ => return Err(Error::new(Code::INVALID_LENGTH, "explained write batches must be of size 1")),
     };
@@ -40,7 +41,7 @@ pub(crate) async fn explain(request: Arc<Request>, verbosity: String) -> Result<
             .map_or_else(|| batch.statements[0].clone(), |hidden| statement.only(hidden.doc()));
         (shard.clone(), batch.command(&vec![(0, worded)], None).inlined())
     };
-    let single = batch.op == super::Op::FindAndModify && route.targets.len() == 1;
+    let single = batch.op == Op::FindAndModify && route.targets.len() == 1;
     let stage = if single { "SINGLE_SHARD" } else { "SHARD_WRITE" };
     read::explain_on(&request, &ticket, stage, route.targets.iter().map(for_shard).collect(), &verbosity)
         .await

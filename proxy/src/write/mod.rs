@@ -4,11 +4,12 @@
 //! they are, and `execute` sends those through `deliver`. A statement whose document must be found or
 //! computed first goes through `stepwise`. `retry` sees to it that a resent statement doesn't run again.
 
+mod attempt;
 mod batch;
 mod bulk;
 mod collision;
 mod deliver;
-pub(crate) mod effect;
+mod effect;
 mod execute;
 mod explain;
 mod guarded;
@@ -31,7 +32,6 @@ use shardgate_protocol::{Document, Namespace, Result};
 use batch::Batch;
 pub(crate) use explain::explain;
 use retry::Retry;
-pub(crate) use statement::Op;
 
 use crate::commands::{Needs, Spec};
 use crate::{Request, cluster};

@@ -15,6 +15,8 @@ use crate::target::{self, Target};
 
 /// Leaves room in a message for what we add to the statements.
 const MAX_BYTES: usize = 32 << 20;
+/// A shard's reply must have room for an error for each statement.
+const MAX_STATEMENTS: usize = 10_000;
 /// A move may be waiting for the ticket, so a long ordered batch takes a new one now and then.
 const MAX_WAVES: usize = 256;
 
@@ -65,7 +67,7 @@ pub(super) fn next(
     let mut hull = Hull::default();
     let mut order = Vec::new();
     let collection = catalog.collections.get(&batch.namespace);
-    for &index in pending {
+    for &index in pending.iter().take(MAX_STATEMENTS) {
         let given = &batch.statements[index];
         let instead = match collection {
             None => {
@@ -189,7 +191,7 @@ impl<'a> Reach<'a> {
         let hidden = self.targets.iter().any(|target| target.hidden.is_some());
         // Where the key isn't `_id`, an upsert's `_id` may be that of a copy in any hidden range.
         let is_clear = || {
-            let by_id = collection.key.fields().iter().all(|field| effect::overlap("_id", &field.path));
+            let by_id = effect::is_of_id(&collection.key);
             !hidden && (by_id || collection.hidden.iter().all(|hidden| hidden.shard != self.targets[0].shard))
         };
         let inserts_here = || {

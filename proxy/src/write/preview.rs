@@ -22,7 +22,7 @@ const REAL_ID: &str = "__shardgateId";
 const ABANDONED: Duration = Duration::from_secs(3600);
 
 /// What `statement` makes of `before` or, without one, what it inserts. `variables` are the command's `let`.
-pub(crate) async fn preview(
+pub(super) async fn preview(
     request: &Request,
     ticket: &Ticket,
     shard: &ShardName,
@@ -36,6 +36,12 @@ pub(crate) async fn preview(
         statement.supplied().filter(|_| before.is_none()).map(Update::Replacement).or(statement.update);
     let slot = ObjectId::new();
     let change = match update.ok_or_else(|| Error::internal("a delete leaves no document"))? {
+        Update::Replacement(after) if after.iter().any(|field| field.name.starts_with(b"$")) => {
+            return Err(Error::new(
+                Code(52),
+                "A dollar ($) prefixed field is not allowed in a replacement document",
+            ));
+        }
         Update::Replacement(after) => return with_id(after, after.get("_id"), id),
         Update::Operators(operators) => doc! { "update" => rename_targets(operators) },
         Update::Pipeline(stages) => doc! { "update" => enclose(stages, slot) },

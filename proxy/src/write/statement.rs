@@ -1,11 +1,13 @@
 //! One statement of an `update`, `delete` or `findAndModify`, and the ways in which we reword it.
 
-use shardgate_protocol::{Array, Code, Doc, Document, Error, Kind, Result, Value, doc, predicate};
+use shardgate_protocol::{
+    Array, Builder, Code, Doc, Document, Error, Kind, Put, Result, Value, doc, predicate,
+};
 
 use crate::request::wrong_type;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Op {
+pub(super) enum Op {
     Insert,
     Update,
     Delete,
@@ -83,7 +85,7 @@ impl Op {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Update<'a> {
+pub(super) enum Update<'a> {
     Operators(Doc<'a>),
     Replacement(Doc<'a>),
     Pipeline(Doc<'a>),
@@ -101,7 +103,7 @@ impl<'a> Update<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Statement<'a> {
+pub(super) struct Statement<'a> {
     pub op: Op,
     pub fields: Doc<'a>,
     pub filter: Doc<'a>,
@@ -194,6 +196,11 @@ impl<'a> Statement<'a> {
         self.fields.get_doc("c").filter(|_| self.fields.flag("upsertSupplied"))?.get_doc("new")
     }
 
+    /// A filter for `document` alone. The statement's collation might let another `_id` pass for its.
+    pub fn naming(&self, document: Doc<'_>) -> Document {
+        same_id(document).with("$expr", self.collation.map(|_| is_exactly("$_id", document.get("_id"))))
+    }
+
     /// It, without an upsert, for the documents that match `condition` too.
     pub fn only(&self, condition: Doc<'_>) -> Document {
         let name = self.op.filter_field();
@@ -226,7 +233,7 @@ impl<'a> Statement<'a> {
     fn storing(&self, filter: Document, document: Doc<'_>, upsert: bool) -> Document {
         let kept = |name: &str| matches!(name, "new" | "fields" | "collation") || (name == "hint" && !upsert);
         let pipeline = [doc! { "$replaceWith" => doc! { "$literal" => document } }];
-        let mut fields = shardgate_protocol::Builder::with_capacity(document.as_bytes().len() + 128);
+        let mut fields = Builder::with_capacity(document.as_bytes().len() + 128);
         fields
             .put(self.op.filter_field(), filter)
             .put(self.op.update_field(), pipeline)
@@ -246,9 +253,13 @@ pub(super) fn same_id(document: Doc<'_>) -> Document {
 }
 
 /// A filter for a document that still equals `before`, whatever the collation.
-pub(crate) fn unchanged(before: Doc<'_>) -> Document {
-    let bytes = |input: &dyn shardgate_protocol::Put| doc! { "$_internalKeyStringValue" => doc! { "input" => input } };
-    same_id(before).with("$expr", doc! { "$eq" => [bytes(&"$$ROOT"), bytes(&doc! { "$literal" => before })] })
+pub(super) fn unchanged(before: Doc<'_>) -> Document {
+    same_id(before).with("$expr", is_exactly("$$ROOT", before))
+}
+
+fn is_exactly(path: &str, value: impl Put) -> Document {
+    let bytes = |input: &dyn Put| doc! { "$_internalKeyStringValue" => doc! { "input" => input } };
+    doc! { "$eq" => [bytes(&path), bytes(&doc! { "$literal" => value })] }
 }
 
 fn failed_to_parse(message: &str) -> Error {

@@ -24,7 +24,7 @@ use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
 use smallvec::SmallVec;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 pub(super) use recall::{probe_all, recall, recall_on, send_as};
 pub(crate) use sessions::Sessions;
@@ -151,7 +151,11 @@ impl Retry {
             Some(carried) => carried,
             None => {
                 let backend = request.proxy.shard(catalog, shard)?;
-                let carried: Arc<[_]> = Box::pin(claims::carried(&backend, &self.session)).await?.into();
+                let read = || Box::pin(claims::carried(&backend, &self.session));
+                let carried: Arc<[_]> = match read().await {
+                    Err(error) if error.code.is_retryable() => read().await?.into(),
+                    carried => carried?.into(),
+                };
                 sessions.keep_carried(&self.session, shard, received_at, carried.clone());
                 carried
             }
@@ -190,11 +194,14 @@ impl Retry {
     /// Keeps the reply for a later send or, if this send lost the claim, fetches the winner's.
     pub async fn conclude(self, request: &Request, reply: Result<Document>) -> Result<Document> {
         let State { listed, rival, .. } = self.state.into_inner();
+        let sent = self.sent.into_inner();
         if listed {
             let kept = match &reply {
                 Ok(reply) => Some(reply.clone()),
-                // The statement's own error is its result. One on the way there says nothing.
-                Err(error) => (rival.is_none() && !error.code.is_retryable()).then(|| error.to_reply()),
+                // A failure on the way to a shard says nothing of a statement that had been sent.
+                Err(error) => {
+                    (rival.is_none() && !(sent && error.code.is_retryable())).then(|| error.to_reply())
+                }
             };
             request.proxy.writes.sessions.end(&self.session, self.token, kept);
         }
@@ -202,7 +209,6 @@ impl Retry {
         // What failed for the first send may have worked for this one.
         let is_whole =
             |first: &Document| first.flag("ok") && !first.has("writeErrors") && !first.flag("nErrors");
-        let sent = self.sent.into_inner();
         Box::pin(reply_of(request, &rival)).await.filter(|first| !sent || is_whole(first)).map_or(reply, Ok)
     }
 
@@ -225,9 +231,7 @@ async fn reply_of(request: &Request, claim: &Claim) -> Option<Document> {
             let Ok(Ok(Some(Answer::Reply(answer)))) = timeout(ASK_LIMIT, asked).await else { return None };
             answer
         };
-        if !answer.flag("running")
-            || request.deadline.is_some_and(|deadline| deadline <= tokio::time::Instant::now())
-        {
+        if !answer.flag("running") || request.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return answer.get_doc("reply").map(|reply| answer.share(reply));
         }
         sleep(ASK_AGAIN).await;

@@ -3,6 +3,8 @@
 //! It is sent a statement that can change nothing, under the id of the one in question. If it has run
 //! that, it answers as it did then.
 
+use std::collections::HashSet;
+
 use shardgate_backend::records::claims::Via;
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Code, Document, Error, Id, Result, doc};
@@ -118,7 +120,7 @@ async fn probe(
     }
     outcome.errors.clear();
     let ids = reply.get_array("retriedStmtIds").unwrap_or_default().values().filter_map(|id| id.as_i64());
-    let ran: std::collections::HashSet<usize> = ids.map(|id| id as usize).collect();
+    let ran: HashSet<usize> = ids.map(|id| id as usize).collect();
     match part.len() {
         1 => part.clear(),
         _ if ran.len() == outcome.n => part.retain(|(index, _)| !ran.contains(&(batch.first_id + index))),

@@ -65,20 +65,14 @@ pub(super) async fn claim(
 ) -> Result<Claim> {
     let bid = || Bid { server: server.clone(), claim: claim.clone(), lasting };
     let lost = || Error::internal("a claim got no answer");
-    let standing =
-        match request.proxy.writes.shared.claims.enter((Arc::as_ptr(server) as usize, lasting), bid).await {
-            Turn::Alone(_flight) => claims::claim(server, std::slice::from_ref(&claim), lasting)
-                .await
-                .and_then(|mut all| all.pop().ok_or_else(lost)),
-            Turn::Shared(standing) => standing,
-            Turn::Lost => Err(lost()),
-        };
-    standing.map_err(|error| as_the_shards(error, server))
-}
 
-/// Words an error of our own account's so that a driver doesn't take it to be about the proxy.
-fn as_the_shards(error: Error, server: &Server) -> Error {
-    Error::from_doc(crate::request::translate(error.to_reply(), &server.shard_name().into()).doc())
+    match request.proxy.writes.shared.claims.enter((Arc::as_ptr(server) as usize, lasting), bid).await {
+        Turn::Alone(_flight) => claims::claim(server, std::slice::from_ref(&claim), lasting)
+            .await
+            .and_then(|mut all| all.pop().ok_or_else(lost)),
+        Turn::Shared(standing) => standing,
+        Turn::Lost => Err(lost()),
+    }
 }
 
 /// Sees to it, in the background, that a shard's claims expire.

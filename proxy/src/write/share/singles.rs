@@ -102,11 +102,15 @@ pub(in crate::write) async fn offer(
             retry.bid(request)
         }),
     };
+    let sent = |outcome| {
+        retry.inspect(|retry| retry.note_sent());
+        Shared::Done(outcome)
+    };
     match request.proxy.writes.shared.singles.enter(key.clone(), single).await {
         Turn::Alone(flight) => Shared::Alone(Some(flight)),
-        Turn::Shared(Some(outcome)) => Shared::Done(outcome),
         Turn::Shared(None) => Shared::Alone(None),
-        Turn::Lost => Shared::Done(Err(no_answer())),
+        Turn::Shared(Some(outcome)) => sent(outcome),
+        Turn::Lost => sent(Err(no_answer())),
     }
 }
 
