@@ -12,6 +12,7 @@ use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Document, Id, Namespace, Result, doc};
 use tracing::warn;
 
+use super::CAPPED_POSITION_LOST;
 use super::machine::Sweep;
 use super::receipts::{self, Copied};
 use super::side::{Requests, Side};
@@ -102,7 +103,7 @@ async fn delete(
     // Where others may write too, only what has a receipt is a copy.
     let shared = side.adopted || hidden.document.is_some();
     let copied = &if shared { Some(Copied::load(side, hidden.by, range).await?) } else { None };
-    let scan = match &hidden.document {
+    let scan = || match &hidden.document {
         Some(id) => side.with_ids(std::slice::from_ref(id)),
         None => side.scan(range).with("projection", (!shared).then(|| doc! { "_id" => 1 })),
     };
@@ -118,7 +119,14 @@ async fn delete(
         progress.update(|progress| progress.documents += count);
         Ok(())
     };
-    scan.batches().try_for_each_concurrent(DELETES_AT_ONCE, delete_batch).boxed().await?;
+    while let Err(error) =
+        scan().batches().try_for_each_concurrent(DELETES_AT_ONCE, delete_batch).boxed().await
+    {
+        // Our own deletes do that, so a new scan starts further on.
+        if error.code != CAPPED_POSITION_LOST {
+            return Err(error);
+        }
+    }
     let stranded = hidden.document.is_none() && !side.is_empty_in(range).await?;
     // An earlier try may have deleted more than it made durable.
     side.seal().await?;

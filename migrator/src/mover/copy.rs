@@ -141,7 +141,8 @@ impl Pair {
             } else {
                 stale.extend(copy);
             }
-            if stale.len() >= MEND_DOCUMENTS {
+            // Never the last of a batch, where the scan stands.
+            if stale.len() >= MEND_DOCUMENTS && !present.is_empty() {
                 self.remove(slice, &std::mem::take(&mut stale)).await?;
             }
         }

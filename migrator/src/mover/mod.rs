@@ -45,6 +45,8 @@ use crate::locks::Guard;
 /// A move that faults keep from committing anything for this long fails.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(45);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// A scan of a capped collection ends with this if the document that it has reached is deleted.
+const CAPPED_POSITION_LOST: Code = Code(136);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct MoveOptions {
@@ -203,9 +205,10 @@ fn next_move(collection: &Collection, range: &KeyRange, to: &ShardName) -> Optio
     })
 }
 
-/// Whether a restart, an election or a broken connection explains `error`.
+/// Whether a restart, an election, a broken connection or a race with clients explains `error`.
 pub(crate) fn is_transient(error: &Error) -> bool {
-    const PASSING: [Code; 8] = [
+    const PASSING: [Code; 9] = [
+        CAPPED_POSITION_LOST,
         Code::CURSOR_NOT_FOUND,
         Code::WRITE_CONCERN_FAILED,
         Code::WRITE_CONFLICT,
