@@ -32,7 +32,11 @@ async fn equality_goes_only_to_the_shards_with_a_match() {
 
     let find = |filter: Document| doc! { "find": "c", "filter": filter };
     assert_eq!(route(&spread, find(doc! { "city": "y" })).await, via("city", &["s1", "s2"]));
-    assert_eq!(route(&spread, find(doc! { "city": { "$in": ["z"] } })).await, via("city", &["s3"]));
+    assert_eq!(
+        route(&spread, find(doc! { "city": { "$in": ["z", "x"] } })).await,
+        via("city", &["s0", "s3"])
+    );
+    assert_eq!(route(&spread, find(doc! { "_id": { "$in": [1, 101] } })).await, via("_id_", &["s0", "s1"]));
     assert_eq!(route(&spread, find(doc! { "_id": 201 })).await, via("_id_", &["s2"]));
     assert_eq!(route(&spread, doc! { "count": "c", "query": { "city": "x" } }).await, via("city", &["s0"]));
     let delete = doc! { "delete": "c", "deletes": [{ "q": { "city": "z" }, "limit": 0 }] };

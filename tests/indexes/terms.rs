@@ -27,10 +27,13 @@ pub fn value(rng: &mut StdRng, depth: u32) -> Bson {
 }
 
 pub fn fields(rng: &mut StdRng, names: &[&str], depth: u32) -> Document {
-    names
-        .iter()
-        .filter_map(|name| rng.random_bool(0.7).then(|| (name.to_string(), value(rng, depth))))
-        .collect()
+    let mut fields = Document::new();
+    for name in names {
+        if rng.random_bool(0.7) {
+            fields.insert(*name, value(rng, depth));
+        }
+    }
+    fields
 }
 
 #[tokio::test]

@@ -114,6 +114,17 @@ async fn an_update_of_many_stops_at_the_first_duplicate() {
 }
 
 #[tokio::test]
+async fn a_long_batch_with_repeated_values_keeps_the_first_of_each() {
+    let spread = Spread::new(standalones().await, "batch").await;
+    spread.index("n", "unique").await;
+    let batch = Vec::from_iter((0..1200).map(|id| doc! { "_id": id, "k": id * 7 % 400, "n": id % 1150 }));
+    let reply =
+        spread.db.run_command(doc! { "insert": "c", "documents": batch, "ordered": false }).await.unwrap();
+    let refused = documents(&reply, "writeErrors").into_iter().map(|error| error.get_i32("index").unwrap());
+    assert_eq!((reply.get_i32("n").unwrap(), Vec::from_iter(refused)), (1150, Vec::from_iter(1150..1200)));
+}
+
+#[tokio::test]
 async fn merge_keeps_values_unique() {
     let spread = Spread::new(standalones().await, "merge").await;
     spread.index("email", "unique").await;

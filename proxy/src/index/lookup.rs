@@ -72,9 +72,10 @@ fn choose<'a>(
 ) -> Option<(&'a GlobalIndex, Vec<Document>)> {
     let own = collection.collation.as_ref().map(Document::doc);
     let collation = collation.filter(|given| !given.is_empty()).or(own);
-    // Each key costs a command for its entries and at least one for its documents.
-    let pays = |keys: usize| 2 * keys < shards;
-    let usable = collection.indexes.iter().filter(|index| index.ready && pays(1));
+    // Keys reach a random set of shards for their entries, and another for their documents. Together
+    // those are fewer than all if each leaves out more than half.
+    let pays = |keys: usize| (1.0 - 1.0 / shards as f64).powi(keys as i32) > 0.5;
+    let usable = collection.indexes.iter().filter(|index| index.ready && shards > 2);
     let sought = usable.filter_map(|index| Some((index, index.spec.sought(filter, collation)?)));
     sought.filter(|(_, keys)| pays(keys.len())).min_by_key(|(index, keys)| (keys.len(), !index.spec.unique))
 }
@@ -132,7 +133,7 @@ mod tests {
         collection.indexes.push(index);
         let (one, two) = (doc! { "a" => 1 }, doc! { "a" => doc! { "$in" => [1, 2] } });
         let used = |filter: &Document, shards| choose(&collection, filter.doc(), None, shards).is_some();
-        assert_eq!([used(&one, 2), used(&one, 3), used(&two, 4), used(&two, 5)], [false, true, false, true]);
+        assert_eq!([used(&one, 2), used(&one, 3), used(&two, 3), used(&two, 4)], [false, true, false, true]);
         collection.indexes[0].ready = false;
         assert!(choose(&collection, one.doc(), None, 8).is_none());
     }
