@@ -3,6 +3,7 @@
 mod adding_shards;
 mod commands;
 mod fixture;
+mod indexes;
 mod logins;
 mod overload;
 mod own_account;
