@@ -13,7 +13,7 @@ mod state_dir;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use cli::{Cli, Command};
@@ -42,7 +42,7 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Dev(args) => dev::run(args).await?,
         Command::Serve(args) => serve::run(args).await?,
         Command::Config { manage: Some(command), .. } => return operator::store::run(command).await,
-        Command::Config { node, .. } => roles::config(node.context("give --listen, --peers and --dir")?).await?,
+        Command::Config { node, .. } => roles::config(node).await?,
         Command::Operator(command) => return operator::run(command).await,
         Command::Proxy(args) => roles::proxy(args).await?,
         Command::Migrator(args) => roles::migrator(args).await?,

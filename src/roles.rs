@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use shardgate_config_store::{Client, Node, NodeOptions};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -17,7 +17,8 @@ use crate::process::{listen, runtime};
 pub async fn config(args: ConfigArgs) -> Result<()> {
     let security = args.security.load()?;
     let monitor = Monitor::start("config", &args.metrics).await?;
-    let options = NodeOptions { listen: args.listen, peers: args.peers, dir: args.dir, security };
+    let (listen, dir) = args.listen.zip(args.dir).context("give --listen and --dir")?;
+    let options = NodeOptions { listen, peers: args.peers, dir, security };
     let node = Node::start(options, &monitor.registry).await?;
     info!(address = %node.address(), "config node started");
     let outcome = loop {

@@ -40,7 +40,7 @@ pub enum Command {
         #[command(subcommand)]
         manage: Option<StoreCommand>,
         #[command(flatten)]
-        node: Option<ConfigArgs>,
+        node: ConfigArgs,
     },
     /// Run a proxy; start any number
     Proxy(ProxyArgs),
@@ -108,18 +108,18 @@ pub struct AllRoles {
     pub shards: ShardSettings,
 }
 
+// What is required here is absent under a subcommand.
 #[derive(Args)]
-#[group(args = ["listen", "peers", "dir"])]
 pub struct ConfigArgs {
     /// This node's address, as it appears in --peers
-    #[arg(long, env = "SHARDGATE_LISTEN", value_name = "ADDR")]
-    pub listen: String,
+    #[arg(long, env = "SHARDGATE_LISTEN", value_name = "ADDR", required = true)]
+    pub listen: Option<String>,
     /// Every node of the group, this one included; the same on each
     #[arg(long, env = "SHARDGATE_PEERS", value_name = "ADDR,...", value_delimiter = ',', required = true)]
     pub peers: Vec<String>,
     /// Where this node's copy of the catalog is kept
-    #[arg(long, env = "SHARDGATE_DIR")]
-    pub dir: PathBuf,
+    #[arg(long, env = "SHARDGATE_DIR", required = true)]
+    pub dir: Option<PathBuf>,
     #[command(flatten)]
     pub metrics: MetricsArgs,
     #[command(flatten)]

@@ -5,9 +5,10 @@ use std::cell::Cell;
 use bson::{Document, doc};
 use futures::TryStreamExt;
 use mongodb::{Client, Database};
+use shardgate_testkit::programs::output_of;
 use shardgate_testkit::{
-    Access, Deployment, Member, MongodOptions, connect, eventually, free_address, oracle, scratch_dir,
-    unique_name,
+    Access, Deployment, Member, MongodOptions, command, connect, eventually, free_address, oracle,
+    scratch_dir, unique_name,
 };
 
 use crate::support::{assert_refused, binary, contents, shardgate};
@@ -111,6 +112,9 @@ async fn a_live_server_is_adopted_sharded_made_redundant_and_given_back() {
             let add = ["config", "add", node, "--dir", &state];
             eventually("a node is added", || async { shardgate(&add).await.code == Some(0) }).await;
         }
+        let mut list = command(binary());
+        list.args(["config", "nodes"]).env("SHARDGATE_DIR", &state);
+        assert_eq!(output_of(list).await.matches("follower").count(), 2);
         let proxy = spawn("proxy", &other_proxy, &["--config", &peers, "--key-file", &key]);
         let migrator = spawn("migrator", &free_address(), &["--config", &peers, "--key-file", &key]);
         tokio::join!(proxy.ready(), migrator.ready());
