@@ -93,3 +93,11 @@ async fn accumulators_that_cannot_be_split_and_bad_ones_act_as_on_mongod() {
         pair.same_error(aggregate("c", bson!([&stage]))).await;
     }
 }
+
+#[tokio::test]
+async fn first_follows_a_sort_by_a_path_through_arrays() {
+    let mut pair = Pair::new("first").await;
+    pair.spread("c", [bson!({"_id": 1, "p": [{"q": 0}, {"z": 1}]}), bson!({"_id": 101})]).await;
+    let group = bson!({"$group": {"_id": null, "first": {"$first": "$_id"}, "last": {"$last": "$_id"}}});
+    pair.same(aggregate("c", bson!([{"$sort": {"p.q": 1, "_id": 1}}, group])), Order::Exact).await;
+}

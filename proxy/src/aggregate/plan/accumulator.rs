@@ -6,7 +6,7 @@
 use shardgate_protocol::{Array, Builder, Doc, Document, Kind, Put, Value, array, doc};
 
 use super::Partials;
-use super::fields::top;
+use super::fields::is_name;
 use super::sort::is_by_fields;
 
 /// 2^41 + 1. Multiplying by it and subtracting twice leaves a double's first 12 bits.
@@ -78,15 +78,15 @@ impl Accumulators {
                 doc! { operator => self.gather(operator, input) }
             }
             ("$push" | "$concatArrays", None) => self.gather_items(operator, input, "$concatArrays"),
-            ("$first" | "$last", Some(sort)) => {
+            ("$first" | "$last", Some(sort)) if is_rankable(sort) => {
                 self.ranked(operator, candidate(input, sort), sort, None, operator == "$first")
             }
-            ("$firstN" | "$lastN", Some(sort)) => {
+            ("$firstN" | "$lastN", Some(sort)) if is_rankable(sort) => {
                 let partial = options.with("input", candidate(options.get("input")?, sort));
                 self.ranked(operator, partial, sort, Some(constant_n(options)?), operator == "$firstN")
             }
             ("$top" | "$bottom" | "$topN" | "$bottomN", _) => {
-                let by = options.get_doc("sortBy").filter(|by| is_by_fields(*by))?;
+                let by = options.get_doc("sortBy").filter(|by| is_rankable(*by))?;
                 let n = if operator.ends_with('N') { Some(constant_n(options)?) } else { None };
                 let partial = options.with("output", candidate(options.get("output")?, by));
                 self.ranked(operator, partial, by, n, operator.starts_with("$top"))
@@ -217,14 +217,16 @@ impl Accumulators {
 
 /// A value together with the fields that rank it. Inside an array, a missing value becomes null.
 fn candidate(value: Value<'_>, sort: Doc<'_>) -> Document {
-    let mut names: Vec<&str> = sort.iter().map(|part| top(part.key())).collect();
-    names.sort_unstable();
-    names.dedup();
     let mut by = Builder::new();
-    for name in names {
-        by.put(name, format!("${name}"));
+    for part in sort {
+        by.put(part.name, format!("${}", part.key()));
     }
     doc! { "present" => true, "value" => [value], "by" => by.finish() }
+}
+
+/// `$top` follows a dotted path through arrays in another way than `$sort` does.
+fn is_rankable(sort: Doc<'_>) -> bool {
+    is_by_fields(sort) && sort.iter().all(|by| is_name(by.key()))
 }
 
 fn constant_n(options: Doc<'_>) -> Option<i64> {
