@@ -78,11 +78,13 @@ async fn writes_that_want_each_others_values_do_not_block_each_other() {
     let spread = Spread::new(standalones().await, "crossed").await;
     spread.index("tags", "unique").await;
     let proxies = [spread.through(0).await, spread.through(1).await];
-    let race = (0..8).map(|client: i32| {
-        let document = doc! { "k": client * 50, "tags": Vec::from_iter(0..20) };
-        proxies[client as usize % 2].insert_one(document).into_future()
-    });
-    assert_eq!(join_all(race).await.iter().map(code).sum::<i32>(), 7 * DUPLICATE_KEY);
+    for round in 0..3 {
+        let race = (0..8).map(|client: i32| {
+            let document = doc! { "k": client * 50, "tags": Vec::from_iter(round * 20..round * 20 + 20) };
+            proxies[client as usize % 2].insert_one(document).into_future()
+        });
+        assert_eq!(join_all(race).await.iter().map(code).sum::<i32>(), 7 * DUPLICATE_KEY);
+    }
 }
 
 #[tokio::test]

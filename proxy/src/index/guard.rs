@@ -12,6 +12,7 @@ use super::claim::Obstacle;
 use super::journal::{HeldTerms, Journal};
 use super::lease::Lease;
 use super::store;
+use super::wait::REMEMBERED;
 use crate::Request;
 use crate::auth::{self, Resource};
 use crate::gate::Ticket;
@@ -42,6 +43,7 @@ pub(super) struct Wish {
     held: HeldTerms,
 }
 
+#[derive(Clone)]
 pub(super) struct Wanted {
     pub index: Id,
     pub entry: EntryId,
@@ -93,8 +95,15 @@ impl<'a> Guard<'a> {
     }
 
     async fn grant(&self, wishes: &[Result<Wish>], stops: bool) -> Result<Grant> {
-        let (lease, valid) = (self.lease(), Vec::from_iter(wishes.iter().flatten()));
-        let mut obstacles = self.claim(&lease, &valid).await?.into_iter();
+        let (lease, contested) = (self.lease(), &self.request.proxy.indexes.contested);
+        let is_contested = |wish: &Wish| wish.wanted.iter().any(|it| contested.lock().contains(&it.entry));
+        let (wishes, obstacles) = match wishes {
+            [Ok(first), ..] if is_contested(first) => {
+                (&wishes[..1], vec![self.claim_in_turn(&lease, first).await?])
+            }
+            _ => (wishes, self.claim(&lease, &Vec::from_iter(wishes.iter().flatten())).await?),
+        };
+        let mut obstacles = obstacles.into_iter();
         let mut verdicts = Vec::new();
         for wish in wishes {
             verdicts.push(match wish.as_ref().map(|wish| (wish, obstacles.next().flatten())) {
@@ -107,7 +116,14 @@ impl<'a> Guard<'a> {
                     self.request.proxy.metrics.indexes.duplicates.inc();
                     Err(error)
                 }
-                Ok((_, Some(Obstacle::Busy(other)))) if verdicts.is_empty() => return Ok(Grant::Busy(other)),
+                Ok((wish, Some(Obstacle::Busy(other)))) if verdicts.is_empty() => {
+                    let mut contested = contested.lock();
+                    if contested.len() >= REMEMBERED {
+                        contested.clear();
+                    }
+                    contested.extend(wish.wanted.iter().map(|wanted| wanted.entry.clone()));
+                    return Ok(Grant::Busy(other));
+                }
                 Ok((_, Some(Obstacle::Busy(_)))) => break,
             });
             if stops && verdicts.last().is_some_and(Result::is_err) {
@@ -116,6 +132,26 @@ impl<'a> Guard<'a> {
         }
         self.ticket.keep(lease.clone());
         Ok(Grant::Decided(verdicts, lease))
+    }
+
+    /// Rivals that claim several terms at once may each get some, give them up, and meet again for ever.
+    /// Taken one by one in a common order, the first term decides which of them goes on.
+    async fn claim_in_turn(&self, lease: &Lease, wish: &Wish) -> Result<Option<Obstacle>> {
+        let mut wanted = wish.wanted.clone();
+        let place = |id: Id| self.collection.indexes.iter().position(|index| index.id == id);
+        wanted.sort_by_cached_key(|wanted| (place(wanted.index), wanted.entry.clone()));
+        for wanted in wanted {
+            let (holder, former) = (wish.holder.clone(), wish.former.clone());
+            let one = Wish { holder, former, wanted: vec![wanted], held: Vec::new() };
+            if let Some(obstacle) = self.claim(lease, &[&one]).await?.remove(0) {
+                return Ok(Some(obstacle));
+            }
+        }
+        let mut contested = self.request.proxy.indexes.contested.lock();
+        for wanted in &wish.wanted {
+            contested.remove(&wanted.entry);
+        }
+        Ok(None)
     }
 
     /// What each of `documents` needs. `before` is the one that a single document replaces.

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
-use shardgate_backend::records::entries::Claimant;
+use shardgate_backend::records::entries::{Claimant, EntryId};
 
 pub(crate) use commands::{COMMANDS, answer, on_one_shard, present};
 pub(crate) use guard::{Grant, Guard};
@@ -35,6 +35,8 @@ pub(crate) struct State {
     leases: Arc<lease::Leases>,
     /// Other members' writes that are known to have ended.
     ended: Mutex<HashSet<Claimant>>,
+    /// The entries that writes have had to wait for.
+    contested: Mutex<HashSet<EntryId>>,
 }
 
 pub(crate) struct Metrics {

@@ -18,8 +18,8 @@ const ASK_AFTER: Duration = Duration::from_millis(100);
 const ASK_WITHIN: Duration = Duration::from_secs(1);
 /// Longer than a transaction may stay open by default.
 const WAIT_LIMIT: Duration = Duration::from_secs(90);
-/// What is forgotten is asked again.
-const REMEMBERED: usize = 4096;
+/// Bounds what a proxy remembers of other writes. What it forgets costs one more attempt.
+pub(super) const REMEMBERED: usize = 4096;
 
 /// Paces one statement's attempts.
 #[derive(Default)]
