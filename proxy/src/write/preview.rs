@@ -58,7 +58,9 @@ pub(super) async fn preview(
     for constant in statement.fields.get_doc("c").unwrap_or_default() {
         constants.put(constant.name, doc! { "$literal" => constant.value });
     }
-    let default_collation = collection.collation.as_ref().map(Document::doc);
+    // Shards of different builds may each have their own version of it.
+    let default_collation = collection.collation.as_ref().map(|it| it.without(&["version"]).finish());
+    let default_collation = default_collation.as_ref().map(Document::doc);
     let command = doc! {
         "findAndModify" => SCRATCH,
         "query" => query.finish(),
