@@ -234,6 +234,10 @@ pub fn essence(reply: &Document) -> Document {
     for name in ["upserted", "lastErrorObject", "values", "keyValue"] {
         kept.extend(reply.get(name).map(|value| (name.to_owned(), value.clone())));
     }
+    if reply.contains_key("hexEncoded") {
+        // It is a collation key, whose bytes depend on the server's build.
+        kept.remove("keyValue");
+    }
     let tidy = |value: &Bson| value.as_document().map_or_else(|| value.clone(), |it| by_name(it).into());
     kept.extend(reply.get("value").map(|value| ("value".to_owned(), tidy(value))));
     let each =
