@@ -69,6 +69,11 @@ impl Collection {
         }
     }
 
+    /// The default collation as any shard takes it: without its ICU version, which differs between builds.
+    pub fn portable_collation(&self) -> Option<Document> {
+        self.collation.as_ref().map(|collation| collation.without(&["version"]).finish())
+    }
+
     /// Whether the shard owns a chunk or may hold a hidden copy.
     pub fn involves(&self, shard: &ShardName) -> bool {
         self.chunks.owners().any(|(owner, _)| owner == shard)

@@ -33,9 +33,11 @@ pub(super) async fn run(request: Arc<Request>) -> Result<Document> {
         return Ok(doc! { "values" => values, "ok" => 1.0 });
     }
     // Only a mongod can tell which strings a collation takes to be equal.
-    let default = read.route.collection.as_ref().and_then(|collection| collection.collation.as_ref());
-    let collation =
-        request.doc_option("collation")?.filter(|given| !given.is_empty()).or(default.map(Document::doc));
+    let default = read.route.collection.as_ref().and_then(|collection| collection.portable_collation());
+    let collation = request
+        .doc_option("collation")?
+        .filter(|given| !given.is_empty())
+        .or(default.as_ref().map(Document::doc));
     let set = doc! { "$sortArray" => doc! { "input" => doc! { "$setUnion" => ["$values"] }, "sortBy" => 1 } };
     let stage = doc! { "$project" => doc! { "values" => set, "ok" => doc! { "$literal" => 1.0 } } };
     let mut replies =

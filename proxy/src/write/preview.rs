@@ -59,7 +59,7 @@ pub(super) async fn preview(
         constants.put(constant.name, doc! { "$literal" => constant.value });
     }
     // Shards of different builds may each have their own version of it.
-    let default_collation = collection.collation.as_ref().map(|it| it.without(&["version"]).finish());
+    let default_collation = collection.portable_collation();
     let default_collation = default_collation.as_ref().map(Document::doc);
     let command = doc! {
         "findAndModify" => SCRATCH,
