@@ -5,12 +5,13 @@
 
 use std::slice::from_ref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::try_join;
 use shardgate_backend::records::claims::Carrier;
 use shardgate_backend::records::decision;
 use shardgate_config_store::catalog::{
-    Change, Collection, Decision, Hidden, Hold, HoldChange, MoveChange, Scope, ShardName, Version,
+    Catalog, Change, Collection, Decision, Hidden, Hold, HoldChange, MoveChange, Scope, ShardName, Version,
 };
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{
@@ -24,6 +25,9 @@ use super::scan::id_of;
 use super::side::{Requests, Side};
 use super::{clean, is_transient};
 use crate::context::Context;
+
+/// How long one attempt waits for an old copy of its document to leave the recipient.
+const COPY_GOES_WITHIN: Duration = Duration::from_secs(2);
 
 struct Request {
     namespace: Namespace,
@@ -183,8 +187,20 @@ impl KeyChange<'_> {
     /// A document of the recipient's own with this `_id` must be neither hidden nor taken for our copy.
     async fn check_vacant(&self) -> Result<()> {
         let (Side { name, namespace, .. }, id) = (&self.recipient, id_of(self.request.after.doc()));
-        if self.recipient.with_ids(from_ref(&id)).next().await?.is_none() {
-            return Ok(());
+        let before = self.cx.catalog();
+        let Some(occupant) = self.recipient.with_ids(from_ref(&id)).all().await?.pop() else { return Ok(()) };
+        // Another move may have left a copy of this very document here, under a key that it once had.
+        let order = self.recipient.order_of(occupant.doc())?;
+        let is_copy = |catalog: &Catalog| {
+            let mut hidden = catalog.collections.get(namespace).into_iter().flat_map(|it| &it.hidden);
+            hidden.any(|it| {
+                let is_passing = it.shard == *name && it.by != self.request.attempt && !it.stranded;
+                is_passing && it.range.contains(&order) && it.document.as_ref().is_none_or(|only| *only == id)
+            })
+        };
+        if is_copy(&before) || is_copy(&self.cx.catalog()) {
+            let _ = tokio::time::timeout(COPY_GOES_WITHIN, self.cx.catalog_where(|now| !is_copy(now))).await;
+            return Err(copy_in_the_way());
         }
         let message = format!(
             "E11000 duplicate key error collection: {namespace} index: _id_ dup key: {id} on shard {name}"
@@ -215,7 +231,10 @@ impl KeyChange<'_> {
         // What is in the way is not our copy, even if it looks the same.
         let receipts = Receipts { by: *attempt, slice_min: &self.arriving.range.min };
         receipts.record(&self.recipient, &[], from_ref(after)).await?;
-        Err(refused.error)
+        if refused.error.extra.get_doc("keyPattern") != Some(doc! { "_id" => 1 }.doc()) {
+            return Err(refused.error);
+        }
+        self.check_vacant().await.and(Err(copy_in_the_way()))
     }
 
     async fn seal(&mut self) -> Result<()> {
@@ -264,6 +283,11 @@ impl Steps for KeyChange<'_> {
     fn hold(&self) -> Option<&Hold> {
         Some(&self.hold)
     }
+}
+
+/// The proxy starts again on this.
+fn copy_in_the_way() -> Error {
+    Error::new(Code::WRITE_CONFLICT, "an old copy of the document has yet to be deleted")
 }
 
 /// The range that holds `key` alone. One more value makes a bound just above it.
