@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_protocol::{Doc, Document, Error, Result, doc};
+use shardgate_protocol::{Doc, Document, Error, Result, cursor, doc};
 
 use crate::Server;
 
@@ -24,7 +24,7 @@ impl Cursor {
         let batch_size = batch_size.and_then(|size| size.as_i64()).filter(|&size| size > 0);
         let session = command.get_doc("lsid").map(Doc::to_document);
         let reply = server.run(command).await?;
-        Ok(Cursor { server, position: position(&reply)?, unread: batch(&reply), batch_size, session })
+        Ok(Cursor { server, position: position(&reply)?, unread: cursor::documents(&reply), batch_size, session })
     }
 
     /// Never an empty batch. The documents share the reply's buffer.
@@ -39,7 +39,7 @@ impl Cursor {
                 "$db" => db,
             };
             let reply = self.server.run(more).await?;
-            (self.position, self.unread) = (position(&reply)?, batch(&reply));
+            (self.position, self.unread) = (position(&reply)?, cursor::documents(&reply));
         }
         Ok(Some(std::mem::take(&mut self.unread)))
     }
@@ -62,13 +62,6 @@ impl Drop for Cursor {
             self.server.site.member.tasks.spawn_on(async move { server.run(kill).await.ok() }, &runtime);
         }
     }
-}
-
-/// The documents in a cursor reply.
-pub(crate) fn batch(reply: &Document) -> Vec<Document> {
-    let cursor = reply.get_doc("cursor").unwrap_or_default();
-    let documents = cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap_or_default();
-    documents.docs().map(|document| reply.share(document)).collect()
 }
 
 /// What kills the cursor that a reply leaves open, if it leaves one.

@@ -4,7 +4,7 @@
 //! then is the fence record read, so whoever fences the member either sees this connection or is
 //! seen by it.
 
-use shardgate_protocol::{Code, Document, Error, Result, doc};
+use shardgate_protocol::{cursor, Code, Document, Error, Result, doc};
 
 use crate::connection::Connection;
 use crate::login::{Login, Who};
@@ -79,11 +79,11 @@ impl Server {
     pub(crate) async fn check_identity(&self, connection: &mut Connection) -> Result<()> {
         let Some(expected) = &self.site.identity else { return Ok(()) };
         let reply = connection.run(identity::query()).await.map_err(explain)?;
-        expected.confirm(records::first(&reply))
+        expected.confirm(cursor::first(&reply))
     }
 
     fn heed_fence(&self, reply: &Document) -> Result<()> {
-        if records::first(reply).is_some() {
+        if cursor::first(reply).is_some() {
             self.site.member.fence();
             return Err(self.site.closed());
         }

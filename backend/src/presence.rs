@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use shardgate_protocol::{Builder, Document, Id, Result, doc};
+use shardgate_protocol::{cursor, Builder, Document, Id, Result, doc};
 
 use crate::backends::member_named;
 use crate::{ReadPreference, Server, app_name};
@@ -64,6 +64,6 @@ impl Server {
         );
         command.put("cursor", doc! { "batchSize" => i32::MAX });
         command.put("$readPreference", ReadPreference::PRIMARY_PREFERRED.to_document()).put("$db", "admin");
-        Ok(crate::cursor::batch(&self.run_urgently(command.finish()).await?))
+        Ok(cursor::documents(&self.run_urgently(command.finish()).await?))
     }
 }

@@ -1,7 +1,7 @@
 //! One connection that sends what a driver would, and turns every failure into an error.
 
 use anyhow::{Context, Result};
-use shardgate_protocol::{Builder, Command, Doc, Document, Error, Id, doc};
+use shardgate_protocol::{cursor, Builder, Command, Doc, Document, Error, Id, doc};
 use shardgate_testkit::{PATIENCE, RawClient};
 
 use crate::servers::Target;
@@ -60,13 +60,11 @@ impl Session {
     ) -> Result<i64> {
         let (mut reply, mut count) = (self.run(body.clone()).await?, 0);
         loop {
-            let cursor = reply.get_doc("cursor").context("a reply has no cursor")?;
-            let batch = cursor.get_array("firstBatch").or_else(|| cursor.get_array("nextBatch"));
-            for document in batch.context("a cursor has no batch")?.docs() {
+            for document in cursor::batch(&reply).docs() {
                 check(document)?;
                 count += 1;
             }
-            let id = cursor.get_i64("id").context("a cursor has no id")?;
+            let id = cursor::id(&reply).context("a reply has no cursor")?;
             if id == 0 {
                 return Ok(count);
             }

@@ -2,6 +2,7 @@
 
 mod code;
 mod compression;
+pub mod cursor;
 mod error;
 pub mod hash;
 mod id;

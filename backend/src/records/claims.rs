@@ -12,10 +12,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use futures::try_join;
 use shardgate_protocol::{
-    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, MAX_WRITE_BATCH, Result, Value, array, doc,
+    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, MAX_WRITE_BATCH, Result, Value, array, cursor, doc,
 };
 
-use super::{FORMAT, check_format, damaged, durable, find_here, first};
+use super::{FORMAT, check_format, damaged, durable, find_here};
 use crate::{Server, Shard};
 
 const CLAIMS: &str = "claims";
@@ -110,7 +110,7 @@ async fn read_back(server: &Server, claims: &mut [Claim], mut doubtful: Vec<usiz
     let sessions: Array = doubtful.iter().map(|&index| &claims[index].session.0).collect();
     let reply =
         server.run(find_all(INTERNAL_DB, CLAIMS, doc! { "_id" => doc! { "$in" => sessions } })).await?;
-    let records = crate::cursor::batch(&reply);
+    let records = cursor::documents(&reply);
     let records: Vec<_> = records.iter().map(|record| Claim::parse(record.doc())).collect::<Result<_>>()?;
     doubtful.retain(|&index| {
         let claim = &mut claims[index];
@@ -135,7 +135,7 @@ fn replace_earlier(claims: &[Claim], at: SystemTime) -> Document {
 }
 
 pub async fn find(server: &Server, session: &SessionKey) -> Result<Option<Claim>> {
-    first(&server.run(find_here(CLAIMS, &session.0)).await?).map(Claim::parse).transpose()
+    cursor::first(&server.run(find_here(CLAIMS, &session.0)).await?).map(Claim::parse).transpose()
 }
 
 /// Lets claims expire. Claims work without it.

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use shardgate_protocol::{Doc, Document, INTERNAL_DB, Id, Result, doc};
+use shardgate_protocol::{cursor, Doc, Document, INTERNAL_DB, Id, Result, doc};
 
 use crate::Shard;
 
@@ -30,7 +30,7 @@ pub async fn decide(shard: &Shard, attempt: Id, proposal: Verdict, details: Docu
 
 /// Whether the primary has a record for `attempt`, durable or not. Only [`decide`] tells who won.
 pub async fn exists(shard: &Shard, attempt: Id) -> Result<bool> {
-    Ok(super::first(&shard.run(super::find_here(COLLECTION, attempt)).await?).is_some())
+    Ok(cursor::first(&shard.run(super::find_here(COLLECTION, attempt)).await?).is_some())
 }
 
 /// The commits that `cluster` made after it had placed more than `holds_placed` holds.

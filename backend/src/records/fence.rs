@@ -4,7 +4,7 @@
 
 use std::time::SystemTime;
 
-use shardgate_protocol::{Document, Id, Result, doc};
+use shardgate_protocol::{cursor, Document, Id, Result, doc};
 
 use crate::{Server, Shard};
 
@@ -17,7 +17,7 @@ pub async fn write(shard: &Shard, member: Id) -> Result<()> {
 
 /// Once this is true, no connection that the member opens to `server` will carry a request.
 pub async fn is_visible(server: &Server, member: Id) -> Result<bool> {
-    Ok(super::first(&server.run_urgently(query(member)).await?).is_some())
+    Ok(cursor::first(&server.run_urgently(query(member)).await?).is_some())
 }
 
 pub(crate) fn query(member: Id) -> Document {

@@ -3,7 +3,7 @@
 //! Before that, writes went to other shards too, or a move's copies arrived. A change stream may not
 //! start there.
 
-use shardgate_protocol::{INTERNAL_DB, Result, doc};
+use shardgate_protocol::{cursor, INTERNAL_DB, Result, doc};
 
 use super::{FORMAT, check_format, durable};
 use crate::Shard;
@@ -32,7 +32,7 @@ pub async fn start(shard: &Shard, db: &str, collection: Option<&str>) -> Result<
     let latest = doc! { "from" => -1 };
     let find = doc! { "find" => COLLECTION, "filter" => filter, "sort" => latest, "limit" => 1, "$db" => INTERNAL_DB };
     let reply = shard.run(find).await?;
-    let Some(record) = super::first(&reply) else { return Ok(None) };
+    let Some(record) = cursor::first(&reply) else { return Ok(None) };
     check_format(COLLECTION, record)?;
     let from = record.get("from").and_then(|from| from.as_timestamp());
     from.map(|from| Some(u64::from(from.time) << 32 | u64::from(from.increment)))

@@ -1,6 +1,6 @@
 //! Which shard of which cluster a server is: `{_id: "identity", cluster, shard, format}`.
 
-use shardgate_protocol::{Doc, Document, Id, Result, doc};
+use shardgate_protocol::{cursor, Doc, Document, Id, Result, doc};
 
 use crate::Shard;
 use crate::error::misconfigured;
@@ -14,7 +14,7 @@ pub struct Identity {
 }
 
 pub async fn read(shard: &Shard) -> Result<Option<Identity>> {
-    super::first(&shard.run(query()).await?).map(Identity::parse).transpose()
+    cursor::first(&shard.run(query()).await?).map(Identity::parse).transpose()
 }
 
 /// Records `identity` unless the server has one, and returns the one that stands.

@@ -74,11 +74,6 @@ fn find_here(collection: &str, id: impl Put) -> Document {
     }
 }
 
-/// The first document in a reply to `find`.
-pub fn first(reply: &Document) -> Option<Doc<'_>> {
-    reply.get_path("cursor.firstBatch")?.as_array()?.docs().next()
-}
-
 fn damaged(collection: &str) -> Error {
     Error::internal(format!("a record in {INTERNAL_DB}.{collection} lacks a field"))
 }

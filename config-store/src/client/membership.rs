@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
-use shardgate_protocol::{Error, Id, Result};
+use shardgate_protocol::{Id, Result};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -16,9 +15,9 @@ use super::follower::Follower;
 use super::leader::Leader;
 use super::questions::{self, Questions};
 use crate::NodeReport;
-use crate::catalog::{Catalog, Change, MemberChange, Role, Version};
+use crate::catalog::{Catalog, Change, MemberChange, Version};
 use crate::errors::{not_a_member, unavailable};
-use crate::question::{Answer, Barrier, Notes, Question};
+use crate::question::{Answer, Question};
 use crate::rpc::LeaderRequest;
 
 /// Long enough for an election. A member that can't leave is fenced later instead.
@@ -103,20 +102,12 @@ impl Membership {
             // It may have joined a moment ago.
             self.sync().await?;
         }
-        self.ask_known(member, question).await
-    }
-
-    /// Waits for every proxy to pass. Those that leave meanwhile are absent from the result.
-    pub async fn barrier(&self, barrier: Barrier) -> Result<Vec<(Id, Option<Notes>)>> {
-        // A proxy that this catalog doesn't list yet will start from a later one, and needn't pass.
-        let mut catalog = self.catalog();
-        if catalog.version < barrier.version {
-            catalog = self.sync().await?;
+        tokio::select! {
+            biased;
+            () = self.removed() => Err(not_a_member(self.id())),
+            () = self.until(|catalog| !catalog.members.contains_key(&member)) => Ok(None),
+            answer = self.0.leader.call(LeaderRequest::Ask { member, question }) => answer.map(Some),
         }
-        let proxies = catalog.members.values().filter(|member| member.role == Role::Proxy);
-        let proxies: Vec<Id> = proxies.map(|member| member.id).collect();
-        let passing = proxies.into_iter().map(|proxy| self.pass(proxy, barrier.clone()));
-        Ok(try_join_all(passing).await?.into_iter().flatten().collect())
     }
 
     /// The members that the leader hears now, and the version that each has. Just after an election,
@@ -142,25 +133,6 @@ impl Membership {
         let left = leaving.await.unwrap_or_else(|_| Err(unavailable("it did not answer in time")));
         if let Some(error) = left.err().filter(|_| !self.0.removed.is_cancelled()) {
             warn!(%error, "could not leave the cluster; a migrator will fence this member");
-        }
-    }
-
-    async fn pass(&self, proxy: Id, barrier: Barrier) -> Result<Option<(Id, Option<Notes>)>> {
-        match self.ask_known(proxy, Question::Barrier(barrier)).await? {
-            Some(Answer::Passed(notes)) => Ok(Some((proxy, notes))),
-            Some(_) => {
-                Err(Error::internal(format!("proxy {proxy} gave the wrong kind of answer to a barrier")))
-            }
-            None => Ok(None),
-        }
-    }
-
-    async fn ask_known(&self, member: Id, question: Question) -> Result<Option<Answer>> {
-        tokio::select! {
-            biased;
-            () = self.removed() => Err(not_a_member(self.id())),
-            () = self.until(|catalog| !catalog.members.contains_key(&member)) => Ok(None),
-            answer = self.0.leader.call(LeaderRequest::Ask { member, question }) => answer.map(Some),
         }
     }
 

@@ -1,4 +1,5 @@
 use futures::FutureExt;
+use futures::future::try_join_all;
 use shardgate_config_store::catalog::{MemberChange, OperationChange, Role, Scope, Version};
 use shardgate_config_store::question::{Answer, Barrier, Notes, Question, WaitsFor};
 use shardgate_config_store::{Client, Node, NodeOptions, Security};
@@ -77,7 +78,10 @@ async fn a_barrier_waits_for_each_proxy_to_pass_or_leave() {
     let (passing, mut asked_of_passing) = group.join(Role::Proxy).await;
     let (leaving, mut asked_of_leaving) = group.join(Role::Proxy).await;
     let version = migrator.propose(mark(1)).await.unwrap();
-    let waiting = tokio::spawn(async move { migrator.barrier(barrier(version)).await });
+    let proxies = [passing.id(), leaving.id()];
+    let waiting = tokio::spawn(async move {
+        try_join_all(proxies.map(|proxy| migrator.ask(proxy, Question::Barrier(barrier(version))))).await
+    });
 
     let notes = Notes { anything: true, ..Notes::default() };
     let asked = soon(asked_of_passing.next()).await.unwrap();
@@ -87,7 +91,8 @@ async fn a_barrier_waits_for_each_proxy_to_pass_or_leave() {
     passing.sync().await.unwrap();
     assert!(!waiting.is_finished());
     leaving.leave().await;
-    assert_eq!(soon(waiting).await.unwrap().unwrap(), [(passing.id(), Some(notes))]);
+    let answers = soon(waiting).await.unwrap().unwrap();
+    assert!(matches!(&answers[..], [Some(Answer::Passed(Some(given))), None] if *given == notes));
 }
 
 #[tokio::test]

@@ -1,8 +1,8 @@
 //! The index through which a key range is scanned.
 
 use shardgate_backend::Shard;
-use shardgate_protocol::{
-    Builder, Code, Doc, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value, doc,
+use shardgate_protocol::{cursor, 
+    Builder, Code, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value, doc,
 };
 
 /// An index that lists every document once, in the order of the shard key.
@@ -14,17 +14,18 @@ pub(crate) struct KeyIndex {
 
 impl KeyIndex {
     pub async fn find(shard: &Shard, namespace: &Namespace, key: &KeyPattern) -> Result<KeyIndex> {
-        KeyIndex::choose(&shard.run(list_indexes(namespace)).await?, key, namespace, shard.name())
+        let listed = shard.run(list_indexes(namespace)).await?;
+        KeyIndex::choose(&cursor::documents(&listed), key, namespace, shard.name())
     }
 
-    /// Picks the shortest that will do from a reply to [`list_indexes`].
+    /// Picks the shortest that will do of a collection's indexes.
     pub fn choose(
-        listed: &Document,
+        listed: &[Document],
         key: &KeyPattern,
         namespace: &Namespace,
         shard: &str,
     ) -> Result<KeyIndex> {
-        let usable = first_batch(listed).filter(|spec| key.is_served_by(*spec)).filter_map(|spec| {
+        let usable = listed.iter().filter(|spec| key.is_served_by(spec.doc())).filter_map(|spec| {
             let pattern = spec.get_doc("key")?;
             Some(KeyIndex { name: spec.get_str("name")?.into(), pattern: pattern.to_document() })
         });
@@ -57,8 +58,4 @@ impl KeyIndex {
 /// A collection has at most 64 indexes, so one batch holds them all.
 pub(super) fn list_indexes(namespace: &Namespace) -> Document {
     doc! { "listIndexes" => namespace.collection(), "cursor" => doc! { "batchSize" => 100 }, "$db" => namespace.db() }
-}
-
-pub(crate) fn first_batch(reply: &Document) -> impl Iterator<Item = Doc<'_>> {
-    reply.get_doc("cursor").and_then(|cursor| cursor.get_array("firstBatch")).unwrap_or_default().docs()
 }

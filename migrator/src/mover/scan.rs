@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use shardgate_protocol::{
+use shardgate_protocol::{cursor, 
     Array, Builder, Code, Doc, Document, Error, Key, KeyRange, Kind, Put, Result, Value, doc,
 };
 
@@ -140,20 +140,18 @@ impl<'a> Scan<'a> {
                 },
             };
             let reply = self.side.read(command).await?;
-            let cursor = reply.get_doc("cursor").unwrap_or_default();
-            let batch = cursor.get_array("firstBatch").or(cursor.get_array("nextBatch"));
-            let (Some(id), Some(batch)) = (cursor.get_i64("id"), batch) else {
+            let Some(id) = cursor::id(&reply) else {
                 return Err(Error::new(
                     Code::PROTOCOL_ERROR,
                     format!("shard {} sent no cursor", self.side.name),
                 ));
             };
             self.cursor = (id != 0).then_some((id, find));
-            let documents: Vec<Document> = batch.docs().map(|document| reply.share(document)).collect();
+            let documents = cursor::documents(&reply);
             if let Some(largest) = documents.iter().map(|document| document.as_bytes().len()).max() {
                 self.side.largest.fetch_max(largest, Relaxed);
                 self.batch =
-                    (BATCH_BYTES * documents.len() / batch.as_bytes().len()).clamp(1, BATCH_DOCUMENTS);
+                    (BATCH_BYTES * documents.len() / cursor::batch(&reply).as_bytes().len()).clamp(1, BATCH_DOCUMENTS);
                 return Ok(Some(documents));
             }
         }

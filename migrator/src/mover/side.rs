@@ -9,12 +9,12 @@ use std::sync::atomic::AtomicUsize;
 use shardgate_backend::records::{self, FORMAT};
 use shardgate_backend::{Login, Pin, Server, Shard};
 use shardgate_config_store::catalog::{Collection, ShardName};
-use shardgate_protocol::{
+use shardgate_protocol::{cursor, 
     Builder, Code, Command, Document, Error, INTERNAL_DB, Id, KeyPattern, Namespace, Result, doc,
 };
 use tokio_util::task::TaskTracker;
 
-use super::index::{KeyIndex, first_batch, list_indexes};
+use super::index::{KeyIndex, list_indexes};
 use crate::context::Context;
 
 /// Holds the one record that [`Side::seal`] rewrites.
@@ -78,7 +78,7 @@ impl Side {
         let listed =
             run(&server, doc! { "listCollections" => 1, "filter" => filter, "$db" => namespace.db() }, None)
                 .await?;
-        let Some(info) = first_batch(&listed).next() else { return Ok(None) };
+        let Some(info) = cursor::first(&listed) else { return Ok(None) };
         let uuid = info.get_path("info.uuid").and_then(Id::from_value);
         let (Some(uuid), Some("collection")) = (uuid, info.get_str("type")) else {
             let kind = if info.get_str("type") == Some("view") { "view" } else { "time-series collection" };
@@ -90,7 +90,7 @@ impl Side {
                 "moving {namespace}, which uses queryable encryption"
             )));
         }
-        let indexes = run(&server, list_indexes(namespace), None).await?;
+        let indexes = cursor::documents(&run(&server, list_indexes(namespace), None).await?);
         let index = (!collection.unsplittable)
             .then(|| KeyIndex::choose(&indexes, &collection.key, namespace, name.as_str()))
             .transpose()?;
@@ -102,7 +102,7 @@ impl Side {
             index,
             collated: options.has("collation"),
             capped: options.flag("capped"),
-            expires: first_batch(&indexes).chain([options]).any(|spec| spec.has("expireAfterSeconds")),
+            expires: indexes.iter().map(Document::doc).chain([options]).any(|spec| spec.has("expireAfterSeconds")),
             adopted: cx.catalog().shard(name)?.adopted,
             largest: AtomicUsize::new(0),
             uuid,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use shardgate_backend::{Login, Pin, ReadPreference, records};
 use shardgate_config_store::catalog::{Catalog, ShardName};
-use shardgate_protocol::{Builder, Code, Doc, Document, Error, Id, Namespace, Result, Value, doc};
+use shardgate_protocol::{cursor, Builder, Code, Doc, Document, Error, Id, Namespace, Result, Value, doc};
 use tokio_util::task::TaskTracker;
 
 use crate::context::Context;
@@ -89,7 +89,7 @@ impl Copy {
         let mut find = self.command("find");
         find.put("projection", doc! { "_id" => 1 }).put("limit", 1).put("singleBatch", true);
         find.put("readConcern", doc! { "level" => "local" });
-        Ok(records::first(&cx.shard(&self.shard)?.run(find.finish()).await?).is_none())
+        Ok(cursor::first(&cx.shard(&self.shard)?.run(find.finish()).await?).is_none())
     }
 
     /// Does nothing if the copy has a document, or is gone.

@@ -8,8 +8,7 @@ use crate::mover::KeyIndex;
 
 /// The index through which ranges of `key` would be scanned.
 pub(super) fn key_index(key: &KeyPattern, copy: &Copy, indexes: &[Document]) -> Option<KeyIndex> {
-    let listed = doc! { "cursor" => doc! { "firstBatch" => indexes } };
-    KeyIndex::choose(&listed, key, &copy.namespace, copy.shard.as_str()).ok()
+    KeyIndex::choose(indexes, key, &copy.namespace, copy.shard.as_str()).ok()
 }
 
 /// Checks that `copy` can be placed by `key`. Builds the key's index where that is free or implied:

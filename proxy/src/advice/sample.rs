@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::try_join_all;
 use rand::seq::SliceRandom;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Array, Builder, Code, Doc, Document, Error, Namespace, Result, Value, doc, order};
+use shardgate_protocol::{cursor, Array, Builder, Code, Doc, Document, Error, Namespace, Result, Value, doc, order};
 
 use crate::Request;
 use crate::gate::Ticket;
@@ -195,8 +195,7 @@ impl Reader<'_> {
     /// The first batch.
     async fn read(&self, shard: &ShardName, command: Document) -> Result<Vec<Document>> {
         let reply = self.request.run(self.ticket, shard, command.with("$db", self.namespace.db())).await?;
-        let batch = reply.get_path("cursor.firstBatch").and_then(Value::as_array).unwrap_or_default();
-        Ok(batch.docs().map(|document| reply.share(document)).collect())
+        Ok(cursor::documents(&reply))
     }
 }
 

@@ -12,7 +12,7 @@ use super::plan::{reorder, routing_filter};
 use super::query::{Query, Reads, home};
 use super::run::{self, Opening, Run, Settings};
 use super::stage::Role;
-use crate::cursor::BoxStream;
+use crate::cursor::{self, BoxStream};
 use crate::gate::{Access, Ticket, Touch};
 use crate::{Request, target};
 
@@ -152,7 +152,7 @@ async fn collation(
                 let listing = primary
                     .run(doc! { "listCollections" => 1, "filter" => filter, "$db" => namespace.db() })
                     .await?;
-                let entry = shardgate_backend::records::first(&listing).unwrap_or_default();
+                let entry = cursor::first(&listing).unwrap_or_default();
                 entry.get_path("options.collation").and_then(|found| found.as_doc()).map(Doc::to_document)
             }
         },

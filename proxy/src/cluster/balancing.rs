@@ -27,7 +27,7 @@ pub(super) async fn stop(request: &Request) -> Result<Document> {
     auth::require_on(request, SETTINGS, "update").await?;
     propose(request, SettingsChange::BalancerStopped(true)).await?;
     let at_rest = until(&request.proxy, |catalog| !is_moving(catalog) || !catalog.settings.balancer_stopped);
-    within(request, at_rest).await.map(|_| ok())
+    request.within(at_rest).await.map(|_| ok())
 }
 
 pub(super) async fn status(request: &Request) -> Result<Document> {

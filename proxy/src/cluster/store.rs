@@ -6,10 +6,9 @@ use std::time::Duration;
 use shardgate_config_store::catalog::{Catalog, Change, OperationChange, Role};
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Document, Error, Id, Result};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::commands::ok;
-use crate::request::out_of_time;
 use crate::{Proxy, Request};
 
 /// How long a read waits for the config store before it makes do with the proxy's own catalog.
@@ -63,7 +62,7 @@ pub(super) async fn hand_over(request: &Request) -> Result<Document> {
 /// no ticket. Once listed, the operation runs to its end even if the request's time runs out.
 pub(crate) async fn submit(request: &Request, command: Document) -> Result<Document> {
     let (proxy, id) = (&request.proxy, Id::random());
-    within(request, await_migrator(proxy)).await?;
+    request.within(await_migrator(proxy)).await?;
     let waiting = async {
         proxy
             .membership
@@ -76,7 +75,7 @@ pub(crate) async fn submit(request: &Request, command: Document) -> Result<Docum
             Error::new(Code::INTERRUPTED, "the operation's reply was lost; it may have been carried out")
         })
     };
-    let reply = within(request, waiting).await;
+    let reply = request.within(waiting).await;
     let release = if reply.is_ok() { OperationChange::Forget(id) } else { OperationChange::Abandon(id) };
     let membership = proxy.membership.clone();
     proxy.spawn(async move {
@@ -113,14 +112,6 @@ pub(super) async fn until(proxy: &Proxy, condition: impl Fn(&Catalog) -> bool) -
     found.ok_or_else(|| {
         Error::new(Code::INTERRUPTED, "this proxy is stopping; the command may still be carried out")
     })
-}
-
-/// Gives `work` the time that the request has left.
-pub(super) async fn within<T>(request: &Request, work: impl Future<Output = Result<T>>) -> Result<T> {
-    match request.deadline {
-        Some(deadline) => timeout_at(deadline, work).await.unwrap_or_else(|_| Err(out_of_time())),
-        None => work.await,
-    }
 }
 
 /// A command that was listed while no migrator runs could strike long after its client gave up.

@@ -18,6 +18,7 @@ pub(crate) use merge::{SORT_KEY, descending, encode_sort_key, merge_sorted};
 pub(crate) use page::{FIRST_BATCH, Paging, whole_reply};
 pub(crate) use registry::{Cursors, evict, expire};
 pub(crate) use remote::{Handle, batch_in, open, open_all, open_reachable};
+pub(crate) use shardgate_protocol::cursor::{first, id};
 pub(crate) use spool::drain as spool;
 pub(crate) use stream::{Batch, BoxStream, Stream, collect, filter_map, union, window};
 
@@ -35,7 +36,7 @@ pub(crate) async fn forward(
     command: impl Into<Command>,
 ) -> Result<Document> {
     let reply = request.exchange(ticket, shard, command.into()).await?;
-    if reply.document.get_doc("cursor").and_then(|cursor| cursor.get_i64("id")).is_some_and(|id| id != 0) {
+    if id(&reply.document).is_some_and(|id| id != 0) {
         let handle = Handle::new(request, ticket, shard, &reply)?;
         // Ids are random, so the shard's own serves, and the reply needs no change.
         registry::keep(request, Some(ticket), handle.id, handle.namespace.clone(), Source::Forward(handle))?;

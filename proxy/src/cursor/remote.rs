@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::{BoxFuture, join_all, try_join_all};
 use shardgate_backend::Server;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Command, Doc, Document, Error, Namespace, Result, doc};
+use shardgate_protocol::{cursor, Command, Doc, Document, Error, Namespace, Result, doc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Batch, BoxStream, Stream};
@@ -193,7 +193,5 @@ fn cursor_in(reply: &Document) -> Result<Doc<'_>> {
 
 /// The documents in a reply to `find`, `aggregate` or `getMore`. They share the reply's buffer.
 pub(crate) fn batch_in(reply: &Document) -> Result<Vec<Document>> {
-    let cursor = cursor_in(reply)?;
-    let batch = cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap_or_default();
-    Ok(batch.docs().map(|document| reply.share(document)).collect())
+    cursor_in(reply).map(|_| cursor::documents(reply))
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::Client;
 use super::dispatch::dispatch;
 use super::socket::{Received, Socket};
-use crate::{Proxy, auth};
+use crate::{Proxy, auth, cursor};
 
 /// The largest message from a client that has yet to log in.
 const BEFORE_LOGIN_BYTES: usize = 64 * 1024;
@@ -87,7 +87,7 @@ async fn answer(
 /// The request that an exhaust client would have sent after `reply`.
 fn follow_up(command: Command, reply: &Document) -> Option<Command> {
     match command.name() {
-        "getMore" => (reply.get_path("cursor.id")?.as_i64()? != 0).then_some(command),
+        "getMore" => (cursor::id(reply)? != 0).then_some(command),
         "hello" | "isMaster" | "ismaster" if command.body.has("maxAwaitTimeMS") && reply.flag("ok") => {
             Some(command.body.with("topologyVersion", reply.get("topologyVersion")?).into())
         }

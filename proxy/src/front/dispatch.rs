@@ -5,13 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use shardgate_protocol::wire::Envelope;
 use shardgate_protocol::{Code, Command, Document, Error, Result};
-use tokio::time::timeout_at;
 use tracing::warn;
 
 use super::socket::{self, Socket};
 use super::{Client, hello};
-use crate::request::out_of_time;
-use crate::{Proxy, Request, auth, commands, transaction};
+use crate::{Proxy, Request, auth, commands, cursor, transaction};
 
 /// The reply to a command, or nothing if the client hung up on it.
 pub(super) async fn dispatch(
@@ -94,18 +92,14 @@ fn check_api(request: &Request) -> Result<()> {
 }
 
 async fn run(request: &Arc<Request>, socket: &mut Socket<'_>) -> Option<Result<Document>> {
-    let mut work = (request.spec.handler)(request.clone());
+    let work = (request.spec.handler)(request.clone());
     // Anything that writes runs to its end, as it would on mongod.
     if !request.spec.reads || writes_its_output(request) {
         return Some(work.await);
     }
-    if let Some(deadline) = request.deadline {
-        work =
-            Box::pin(async move { timeout_at(deadline, work).await.unwrap_or_else(|_| Err(out_of_time())) });
-    }
     tokio::select! {
         biased;
-        outcome = work => Some(outcome),
+        outcome = request.within(work) => Some(outcome),
         () = socket.closed() => None,
     }
 }
@@ -124,7 +118,7 @@ fn keep_if_room(request: &Request, reply: Document) -> Result<Document> {
     }
     let Err(full) = socket::check_room(&request.proxy, size) else { return Ok(reply) };
     // Its next batch would follow a gap.
-    if let Some(id) = reply.get_path("cursor.id").and_then(|id| id.as_i64()) {
+    if let Some(id) = cursor::id(&reply) {
         request.proxy.cursors.kill(id);
     }
     Err(full)

@@ -6,11 +6,10 @@ use std::time::Duration;
 use shardgate_backend::records::decision::{self, Verdict};
 use shardgate_config_store::catalog::{Catalog, Decision, Hold};
 use shardgate_protocol::{Code, Doc, Error, Namespace, Result};
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
 use super::{Access, Ticket, Touch, touch};
-use crate::request::out_of_time;
 use crate::target::{self, Route};
 use crate::{Proxy, Request, databases};
 
@@ -58,11 +57,8 @@ impl Request {
             }
             if let Some(hold) = held(&catalog, &touches).filter(|_| kept.is_none()) {
                 drop(ticket);
-                let waiting = Box::pin(outwait(proxy, hold, *held_since.get_or_insert_with(Instant::now)));
-                match self.deadline {
-                    Some(deadline) => timeout_at(deadline, waiting).await.map_err(|_| out_of_time())??,
-                    None => waiting.await?,
-                }
+                let since = *held_since.get_or_insert_with(Instant::now);
+                Box::pin(self.within(outwait(proxy, hold, since))).await?;
                 continue;
             }
             match &self.transaction {

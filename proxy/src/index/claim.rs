@@ -70,7 +70,7 @@ impl Guard<'_> {
         open.keys().for_each(|id| lease.settle_later(&index.entries, id));
         let (mut obstacles, mut standing) = (Vec::new(), HashMap::new());
         while !open.is_empty() {
-            wait::check_time(self.request)?;
+            self.request.check_time()?;
             let puts = self.judge(index, lease, &open, &standing, &mut obstacles).await?;
             let lost: HashSet<_> = store.put(puts).await?.into_iter().collect();
             open.retain(|id, _| lost.contains(id));

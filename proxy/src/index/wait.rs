@@ -10,7 +10,6 @@ use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Error, Result, doc};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::request::out_of_time;
 use crate::{Proxy, Request};
 
 /// After this long, a pending entry's settling may have been lost, so its member is asked.
@@ -31,7 +30,7 @@ impl Wait {
     pub async fn pause(&mut self, request: &Request, other: Claimant) -> Result<()> {
         let (proxy, waited) = (&request.proxy, self.since.get_or_insert_with(Instant::now).elapsed());
         proxy.metrics.indexes.waits.inc();
-        check_time(request)?;
+        request.check_time()?;
         if waited >= ASK_AFTER {
             if ask_about(proxy, other).await {
                 return Ok(());
@@ -62,28 +61,4 @@ pub(super) fn has_ended(proxy: &Proxy, other: Claimant) -> bool {
         return !proxy.indexes.leases.is_running(other.number);
     }
     proxy.indexes.ended.lock().contains(&other)
-}
-
-pub(super) fn check_time(request: &Request) -> Result<()> {
-    if request.deadline.is_some_and(|at| at <= Instant::now()) { Err(out_of_time()) } else { Ok(()) }
-}
-
-/// A member that has left has nothing running.
-async fn ask_about(proxy: &Proxy, other: Claimant) -> bool {
-    if other.member == proxy.membership.id() {
-        return has_ended(proxy, other);
-    }
-    let question = Question::Command(doc! { "indexLease" => other.number });
-    match timeout(ASK_WITHIN, proxy.membership.ask(other.member, question)).await {
-        Ok(Ok(Some(Answer::Reply(reply)))) if reply.flag("ended") => {}
-        // What it left to the migrator shows as a hold in the catalog that it left.
-        Ok(Ok(None)) => proxy.gate.advance(proxy.membership.catalog()),
-        _ => return false,
-    }
-    let mut ended = proxy.indexes.ended.lock();
-    if ended.len() == REMEMBERED {
-        ended.clear();
-    }
-    ended.insert(other);
-    true
 }

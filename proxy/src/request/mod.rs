@@ -14,7 +14,7 @@ use shardgate_protocol::{
     Code, Command, Doc, Document, Error, INTERNAL_DB, Id, Kind, Namespace, Result, Value,
 };
 use smallvec::SmallVec;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 pub(crate) use freshness::Floors;
 pub(crate) use send::{Reply, out_of_time, translate};
@@ -134,6 +134,19 @@ impl Request {
     pub fn derive(&self, spec: &'static Spec, body: Document) -> Result<Request> {
         let request = Request::new(self.proxy.clone(), self.client.clone(), spec, body.into())?;
         Ok(Request { login: self.login.clone(), ..request })
+    }
+
+    /// Gives `work` the time that the request has left.
+    pub async fn within<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, work).await.unwrap_or_else(|_| Err(out_of_time())),
+            None => work.await,
+        }
+    }
+
+    /// Fails once the request's time has run out.
+    pub fn check_time(&self) -> Result<()> {
+        if self.deadline.is_some_and(|at| at <= Instant::now()) { Err(out_of_time()) } else { Ok(()) }
     }
 
     /// Whether it opens a cursor that waits for new data.

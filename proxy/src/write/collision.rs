@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use shardgate_backend::records;
 use shardgate_config_store::catalog::{Collection, ShardName};
-use shardgate_protocol::{Code, Doc, Document, Error, Result, doc};
+use shardgate_protocol::{cursor, Code, Doc, Document, Error, Result, doc};
 use tokio::time::{Instant, sleep};
 
 use super::outcome::Outcome;
@@ -14,7 +14,6 @@ use super::statement::{Op, same_id};
 use super::{Write, effect, plan};
 use crate::Request;
 use crate::gate::Ticket;
-use crate::request::out_of_time;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -73,7 +72,7 @@ async fn is_taken(
     let find = doc! { "find" => namespace.collection(), "filter" => same_id(id), "$db" => namespace.db() };
     let find_on = async |shard: &ShardName| -> Result<Option<Document>> {
         let reply = request.proxy.shard(ticket.catalog(), shard)?.run(find.clone()).await?;
-        Ok(records::first(&reply).map(|found| reply.share(found)))
+        Ok(cursor::first(&reply).map(|found| reply.share(found)))
     };
     // A transaction's own insert can't be seen from outside it.
     let Some(met) = find_on(shard).await? else { return Ok(request.transaction.is_some()) };
@@ -99,9 +98,7 @@ impl Patience {
         if request.transaction.is_some() {
             return Err(Error::new(Code::WRITE_CONFLICT, message).with_label("TransientTransactionError"));
         }
-        if request.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            return Err(out_of_time());
-        }
+        request.check_time()?;
         if self.waited > WAIT_LIMIT {
             return Err(Error::new(Code::LOCK_TIMEOUT, format!("{message}; see `shardgate status`")));
         }

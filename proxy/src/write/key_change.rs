@@ -7,7 +7,7 @@ use shardgate_backend::records;
 use shardgate_backend::records::decision::{self, Verdict};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
-use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
+use shardgate_protocol::{cursor, Code, Document, Error, Id, Result, doc};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Write;
@@ -55,7 +55,7 @@ pub(super) async fn prepare(
                 error.context("the projection must suit $project where the document changes its shard")
             };
             let reply = write.request.run(ticket, from, project).await.map_err(refusal)?;
-            value = reply.share(records::first(&reply).unwrap_or_default());
+            value = reply.share(cursor::first(&reply).unwrap_or_default());
         }
         let last_error = doc! { "n" => 1, "updatedExisting" => true };
         outcome.found = Some(doc! { "lastErrorObject" => last_error, "value" => value });

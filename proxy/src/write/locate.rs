@@ -37,7 +37,7 @@ pub(super) async fn first<'t>(
     let replies = try_join_all(asking).await?;
     let descending = sort.map_or(vec![false], cursor::descending);
     let found =
-        targets.iter().zip(&replies).filter_map(|(target, reply)| Some((target, records::first(reply)?)));
+        targets.iter().zip(&replies).filter_map(|(target, reply)| Some((target, cursor::first(reply)?)));
     let best = found.min_by_key(|(_, document)| position(*document, &descending));
     Ok(best.map(|(target, document)| (target, document.without(&[SORT_KEY]).finish())))
 }

@@ -16,7 +16,7 @@ use tracing::debug;
 
 use super::streams::{Chunks, bytes_of};
 use crate::Proxy;
-use crate::cursor::BoxStream;
+use crate::cursor::{self, BoxStream};
 
 const PREFIX: &str = "merge.";
 /// Documents are stored many to a row, which costs a `mongod` far less than a row each.
@@ -89,7 +89,7 @@ impl Temporary {
     async fn confirm(&self, rows: usize) -> Result<Id> {
         let name = self.namespace.collection();
         let listing = self.shard.run(listing(doc! { "name" => name }, false)).await?;
-        let uuid = records::first(&listing).and_then(|entry| Id::from_value(entry.get_path("info.uuid")?));
+        let uuid = cursor::first(&listing).and_then(|entry| Id::from_value(entry.get_path("info.uuid")?));
         let first =
             doc! { "count" => name, "query" => doc! { "_id" => doc! { "$gte" => 0 } }, "$db" => INTERNAL_DB };
         let is_complete = self.shard.run(first).await?.get_i64("n") == Some(rows as i64);

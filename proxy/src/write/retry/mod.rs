@@ -24,7 +24,7 @@ use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
 use smallvec::SmallVec;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 pub(super) use recall::{probe_all, recall, recall_on, send_as};
 pub(crate) use sessions::Sessions;
@@ -231,7 +231,7 @@ async fn reply_of(request: &Request, claim: &Claim) -> Option<Document> {
             let Ok(Ok(Some(Answer::Reply(answer)))) = timeout(ASK_LIMIT, asked).await else { return None };
             answer
         };
-        if !answer.flag("running") || request.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        if !answer.flag("running") || request.check_time().is_err() {
             return answer.get_doc("reply").map(|reply| answer.share(reply));
         }
         sleep(ASK_AGAIN).await;

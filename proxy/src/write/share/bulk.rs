@@ -5,7 +5,7 @@
 
 use shardgate_backend::ReadPreference;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Kind, Namespace, Result, doc};
+use shardgate_protocol::{cursor, Builder, Code, Command, Doc, Document, Error, Kind, Namespace, Result, doc};
 
 use super::Queues;
 use super::singles::no_answer;
@@ -82,8 +82,7 @@ pub(super) fn was_refused(reply: &Document, queues: &Queues, shard: &ShardName) 
 pub(super) fn split(reply: &Document, count: usize) -> Result<Vec<Outcome>> {
     Error::check(reply.doc())?;
     let concern_error = reply.get_doc("writeConcernError").map(Doc::to_document);
-    let results = reply.get_path("cursor.firstBatch").and_then(|batch| batch.as_array()).unwrap_or_default();
-    let mut results = results.docs().peekable();
+    let mut results = cursor::batch(reply).docs().peekable();
     let outcome = |place: usize| {
         let result = results.next_if(|result| result.get_i64("idx") == Some(place as i64));
         let outcome = match result {
