@@ -24,7 +24,13 @@ impl Cursor {
         let batch_size = batch_size.and_then(|size| size.as_i64()).filter(|&size| size > 0);
         let session = command.get_doc("lsid").map(Doc::to_document);
         let reply = server.run(command).await?;
-        Ok(Cursor { server, position: position(&reply)?, unread: cursor::documents(&reply), batch_size, session })
+        Ok(Cursor {
+            server,
+            position: position(&reply)?,
+            unread: cursor::documents(&reply),
+            batch_size,
+            session,
+        })
     }
 
     /// Never an empty batch. The documents share the reply's buffer.

@@ -4,11 +4,11 @@
 //! then is the fence record read, so whoever fences the member either sees this connection or is
 //! seen by it.
 
-use shardgate_protocol::{cursor, Code, Document, Error, Result, doc};
+use shardgate_protocol::{Code, Document, Error, Result, cursor, doc};
 
 use crate::connection::Connection;
 use crate::login::{Login, Who};
-use crate::records::{self, fence, identity};
+use crate::records::{fence, identity};
 use crate::{Description, Server, app_name};
 
 /// MongoDB 6.0.

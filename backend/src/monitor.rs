@@ -111,6 +111,17 @@ impl Site {
         self.edit(&server.target, |topology| topology.observe(server.address(), description));
     }
 
+    pub fn require_election(self: &Arc<Self>, least: Option<[u8; 12]>) {
+        let mut topology = self.topology.lock();
+        topology.least_election = least;
+        let primary = self.view.load().primary.clone();
+        let deposed = primary.filter(|server| topology.is_deposed(&server.description()));
+        drop(topology);
+        if let Some(server) = deposed {
+            self.observe(&server, Description::default());
+        }
+    }
+
     async fn keep_seeded(self: &Arc<Self>, uri: &str) {
         loop {
             let (began, view) = (Instant::now(), self.view.load_full());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use shardgate_protocol::{cursor, Builder, Document, Id, Result, doc};
+use shardgate_protocol::{Builder, Document, Id, Result, cursor, doc};
 
 use crate::backends::member_named;
 use crate::{ReadPreference, Server, app_name};

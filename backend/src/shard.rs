@@ -41,6 +41,11 @@ impl Shard {
         Ok(target.account.password().await?.map(|own| (own.db, own.user)))
     }
 
+    /// From now on, takes no server for the primary on the strength of an election before `least`.
+    pub fn require_election(&self, least: Option<[u8; 12]>) {
+        self.site.require_election(least);
+    }
+
     pub async fn primary(&self) -> Result<Arc<Server>> {
         self.select(&ReadPreference::PRIMARY).await
     }

@@ -13,6 +13,8 @@ pub(crate) struct Topology {
     pub servers: BTreeMap<String, Arc<Description>>,
     /// From the URI, or else from the first member to answer.
     pub set: Option<String>,
+    /// Known from elsewhere: the primary of an earlier election is deposed.
+    pub least_election: Option<[u8; 12]>,
     direct: bool,
     latest_election: Option<[u8; 12]>,
 }
@@ -64,11 +66,13 @@ impl Topology {
             (None, None) if alone && self.servers.len() > 1 => {
                 refuse("it is a standalone, but the address lists several servers".into())
             }
-            _ if description.role == Role::Primary && description.election_id < self.latest_election => {
-                Description { role: Role::Other, ..description }
-            }
+            _ if self.is_deposed(&description) => Description { role: Role::Other, ..description },
             _ => description,
         }
+    }
+
+    pub fn is_deposed(&self, server: &Description) -> bool {
+        server.role == Role::Primary && server.election_id < self.latest_election.max(self.least_election)
     }
 }
 
@@ -116,6 +120,15 @@ mod tests {
         topology.observe("b", member("rs", Some(2), &["a", "b"]));
         assert_eq!(roles(&topology), [("a", Role::Unknown), ("b", Role::Primary)]);
         topology.observe("a", member("rs", Some(1), &["a"]));
+        assert_eq!(roles(&topology), [("a", Role::Other), ("b", Role::Primary)]);
+    }
+
+    #[test]
+    fn a_primary_from_before_a_known_election_is_not_used() {
+        let mut topology = Topology { least_election: Some([2; 12]), ..seeded("a", false) };
+        topology.observe("a", member("rs", Some(1), &["a", "b"]));
+        assert_eq!(roles(&topology), [("a", Role::Other), ("b", Role::Unknown)]);
+        topology.observe("b", member("rs", Some(2), &["a", "b"]));
         assert_eq!(roles(&topology), [("a", Role::Other), ("b", Role::Primary)]);
     }
 

@@ -1,7 +1,7 @@
 //! One connection that sends what a driver would, and turns every failure into an error.
 
 use anyhow::{Context, Result};
-use shardgate_protocol::{cursor, Builder, Command, Doc, Document, Error, Id, doc};
+use shardgate_protocol::{Builder, Command, Doc, Document, Error, Id, cursor, doc};
 use shardgate_testkit::{PATIENCE, RawClient};
 
 use crate::servers::Target;

@@ -197,7 +197,7 @@ pub(crate) mod tests {
     use shardgate_protocol::doc;
 
     use super::*;
-    use crate::catalog::{Member, MemberChange, Role};
+    use crate::catalog::{FORMAT, Member, MemberChange, Role};
     use crate::encoding::encode;
     use crate::raft::Types;
 
@@ -255,7 +255,13 @@ pub(crate) mod tests {
         let early = Proposal { member: Some(id), ..proposal(1) };
         let refused = send(&mut state, &early);
         assert_eq!(refused, Outcome::Decided(Err(not_a_member(id))));
-        let join = MemberChange::Join(Member { id, role: Role::Proxy, address: String::new(), started: 0 });
+        let join = MemberChange::Join(Member {
+            id,
+            role: Role::Proxy,
+            address: String::new(),
+            started: 0,
+            format: FORMAT,
+        });
         send(&mut state, &Proposal { change: encode(&Change::from(join)), ..proposal(1) });
         assert_eq!(send(&mut state, &early), refused);
     }

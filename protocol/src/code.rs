@@ -98,6 +98,7 @@ codes! {
     INVALID_PIPELINE_OPERATOR = 168, "InvalidPipelineOperator";
     QUERY_PLAN_KILLED = 175, "QueryPlanKilled";
     ZONE_NOT_FOUND = 177, "ZoneNotFound";
+    KEY_NOT_FOUND = 211, "KeyNotFound";
     RANGE_OVERLAP_CONFLICT = 178, "RangeOverlapConflict";
     PRIMARY_STEPPED_DOWN = 189, "PrimarySteppedDown";
     INVALID_INDEX_SPECIFICATION_OPTION = 197, "InvalidIndexSpecificationOption";

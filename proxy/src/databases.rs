@@ -18,7 +18,7 @@ const STORE_PATIENCE: Duration = Duration::from_secs(1);
 /// A read of a database that exists nowhere changes nothing.
 pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()> {
     let synced = timeout(STORE_PATIENCE, proxy.membership.sync()).await.ok().and_then(Result::ok);
-    proxy.gate.advance(proxy.membership.catalog());
+    crate::member::adopt_latest(proxy);
     let catalog = proxy.gate.catalog();
     if catalog.databases.contains_key(db) {
         return Ok(());
@@ -70,7 +70,7 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
             return Err(Error::new(Code::OPERATION_FAILED, message));
         }
     }
-    proxy.gate.advance(proxy.membership.catalog());
+    crate::member::adopt_latest(proxy);
     Ok(())
 }
 

@@ -24,6 +24,7 @@ mod read;
 mod request;
 mod target;
 mod transaction;
+mod vetting;
 mod write;
 
 use std::sync::Arc;
@@ -76,6 +77,8 @@ async fn join_and_serve(
             address: address.to_string(),
             options: options.clone(),
             metrics: metrics.clone(),
+            adopting: Default::default(),
+            unvetted: Default::default(),
             clients: Default::default(),
             cursors: Default::default(),
             transactions: Default::default(),
@@ -91,7 +94,7 @@ async fn join_and_serve(
             closed: CancellationToken::new(),
         });
         let serve_clients = async {
-            if stop.run_until_cancelled(member::catch_up(&proxy)).await.is_some() {
+            if stop.run_until_cancelled(vetting::vet_shards(&proxy)).await.is_some() {
                 options.ready.send_replace(true);
                 front::serve(&proxy, &listener).await;
             }
@@ -118,6 +121,9 @@ struct Proxy {
     metrics: Arc<metrics::Metrics>,
     backends: Backends,
     gate: Arc<gate::Gate>,
+    /// Held while the gate and the backends are given a catalog.
+    adopting: parking_lot::Mutex<()>,
+    unvetted: vetting::Unvetted,
     clients: front::Clients,
     cursors: cursor::Cursors,
     transactions: transaction::Transactions,
@@ -137,6 +143,7 @@ struct Proxy {
 
 impl Proxy {
     fn shard(&self, catalog: &Catalog, name: &ShardName) -> Result<Arc<Shard>> {
+        self.unvetted.check(name)?;
         Ok(self.backends.shard(name.as_str(), &catalog.shard(name)?.uri))
     }
 

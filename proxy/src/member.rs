@@ -3,14 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
-use shardgate_backend::records::decision;
 use shardgate_config_store::Questions;
 use shardgate_config_store::catalog::{Catalog, ShardName};
 use shardgate_config_store::question::{Answer, Barrier, Question};
 use shardgate_protocol::{Doc, Document, Error, Result};
 use tokio::time::{sleep, timeout};
-use tracing::warn;
 
 use crate::{Proxy, aggregate, cursor, transaction};
 
@@ -19,27 +16,6 @@ const CURSOR_GRACE: Duration = Duration::from_secs(10);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// How long a stopping proxy tries to leave cleanly. One that can't is fenced like a killed one.
 const LEAVE_WITHIN: Duration = Duration::from_secs(3);
-
-/// How long a starting proxy waits for a shard to say whether it is ahead of the catalog.
-const SHARD_ANSWERS_WITHIN: Duration = Duration::from_secs(5);
-
-/// Waits while a shard has recorded a move that the catalog lacks, as it does when an old backup has been restored.
-pub(crate) async fn catch_up(proxy: &Proxy) {
-    let catalog = &proxy.gate.catalog();
-    let missed = async |name| {
-        let shard = proxy.shard(catalog, name).ok()?;
-        let commits = decision::commits_after(&shard, catalog.cluster, catalog.marks.holds_placed);
-        let commits = timeout(SHARD_ANSWERS_WITHIN, commits).await.ok()?.ok()?;
-        commits.iter().filter_map(|commit| commit.details.get_i64("sequence")).max()
-    };
-    let asking = Vec::from_iter(catalog.shards.keys().map(missed));
-    let Some(latest) = join_all(asking).await.into_iter().flatten().max() else { return };
-    let is_current = |catalog: &Arc<Catalog>| catalog.marks.holds_placed >= latest as u64;
-    if !is_current(&proxy.membership.catalog()) {
-        warn!("the catalog is older than the shards; waiting for a migrator to bring it forward");
-    }
-    drop(proxy.gate.watch().wait_for(is_current).await);
-}
 
 /// Returns only when this member has been fenced or removed.
 pub(crate) async fn serve(proxy: &Arc<Proxy>, mut questions: Questions) {
@@ -87,17 +63,26 @@ pub(crate) async fn close(proxy: &Arc<Proxy>, fenced: bool) {
 async fn follow(proxy: &Proxy) {
     let mut catalogs = proxy.membership.watch();
     loop {
-        let catalog = catalogs.borrow_and_update().clone();
-        proxy.backends.retain(|name| catalog.shards.contains_key(&ShardName::from(name)));
-        // A shard that is known from the start sees this member's connection, and it the shard's fence.
-        for shard in catalog.shards.values() {
-            proxy.backends.shard(shard.name.as_str(), &shard.uri);
-        }
-        proxy.gate.advance(catalog);
+        catalogs.mark_unchanged();
+        adopt_latest(proxy);
         if catalogs.changed().await.is_err() {
             return;
         }
     }
+}
+
+/// Plans by the latest catalog that the config store has sent, and returns it.
+pub(crate) fn adopt_latest(proxy: &Proxy) -> Arc<Catalog> {
+    // Held throughout, so that an older catalog's shards are never applied after a newer one's.
+    let _adopting = proxy.adopting.lock();
+    let catalog = proxy.membership.catalog();
+    proxy.backends.retain(|name| catalog.shards.contains_key(&ShardName::from(name)));
+    // A shard that is known from the start sees this member's connection, and it the shard's fence.
+    for shard in catalog.shards.values() {
+        proxy.backends.shard(shard.name.as_str(), &shard.uri).require_election(shard.election);
+    }
+    proxy.gate.advance(catalog.clone());
+    catalog
 }
 
 async fn sweep(proxy: &Arc<Proxy>) {

@@ -78,3 +78,27 @@ async fn a_cursor_from_before_a_commit_meets_a_document_that_leaves_the_range_on
     assert_eq!(changed.unwrap().modified_count, 1);
     assert_eq!(sorted(ids), Vec::from_iter(0..400));
 }
+
+#[tokio::test]
+async fn a_moves_copy_of_the_document_under_an_earlier_key_is_no_duplicate() {
+    let cluster = shardgate_testkit::cluster!().start().await;
+    let fixture = Fixture::sharded(&cluster, doc! {}).await;
+    for k in [1000, 2000] {
+        cluster.split(&fixture.namespace, doc! { "k": k }).await;
+    }
+    fixture.try_move(2000, "s1").await.unwrap();
+    fixture.fill(200, 10_000).await;
+    cap_moves(&cluster, 1).await;
+    let change = async {
+        fixture.until_copying().await;
+        // Out of the moving range on s0, and then to s1, where its copy still has `k: 0`.
+        for (from, to) in [(0, 1500), (1500, 2500)] {
+            let change =
+                fixture.proxied.update_one(doc! { "_id": 0, "k": from }, doc! { "$set": { "k": to } });
+            assert_eq!(change.await.unwrap().modified_count, 1);
+        }
+    };
+    tokio::join!(change, fixture.try_move(0, "s1")).1.unwrap();
+    fixture.assert_all_on(1, 200).await;
+    assert_eq!(all(&fixture.proxied).await[0], doc! { "_id": 0, "k": 2500 });
+}

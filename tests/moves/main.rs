@@ -2,6 +2,7 @@
 
 mod adopted;
 mod crashes;
+mod elections;
 mod fidelity;
 mod fixture;
 mod journal;

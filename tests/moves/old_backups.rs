@@ -3,7 +3,11 @@
 use std::path::Path;
 
 use bson::{Document, doc};
-use shardgate_testkit::{Deployment, Member, command, free_address, scratch_dir};
+use shardgate_config_store::catalog::HoldChange;
+use shardgate_config_store::{Client, Security};
+use shardgate_testkit::{Deployment, Member, cluster, command, eventually, free_address, scratch_dir};
+
+use crate::fixture::Fixture;
 
 async fn serve(dir: &Path) -> Member {
     let args = ["--dir".into(), dir.display().to_string()];
@@ -60,4 +64,32 @@ async fn an_old_catalog_finds_the_ranges_that_have_moved_since() {
         administer(&restored, [move_chunk(&format!("db.{name}"), 10, "s0")]).await;
         assert_eq!(collection.count_documents(doc! {}).await.unwrap(), 30);
     }
+}
+
+#[tokio::test]
+async fn a_shard_that_was_down_when_a_proxy_started_is_not_used_while_it_is_ahead() {
+    let cluster = cluster!().separate(1, 1, 1).start().await;
+    let store = Client::new(vec![cluster.config_nodes[0].address.clone()], Security::default());
+    let fixture = Fixture::sharded(&cluster, doc! {}).await;
+    fixture.fill(20, 0).await;
+    cluster.split(&fixture.namespace, doc! { "k": 10 }).await;
+    fixture.try_move(10, "s1").await.unwrap();
+    cluster.migrators[0].terminate().await;
+    let decisions =
+        cluster.shards[0].client().await.database("shardgate").collection::<Document>("decisions");
+    let ahead = doc! { "$set": { "details.sequence": 1000 } };
+    assert_eq!(decisions.update_one(doc! { "verdict": "commit" }, ahead).await.unwrap().modified_count, 1);
+
+    cluster.shards[0].servers[0].terminate().await;
+    let proxy = cluster.start_member("proxy").await;
+    cluster.shards[0].servers[0].restart().await;
+    let collection = proxy.client().await.database(fixture.db.name()).collection::<Document>("c");
+    let count = |k: i32| collection.count_documents(doc! { "k": k });
+    assert_eq!(count(15).await.unwrap(), 1);
+    eventually("the proxy has seen the record", || async {
+        count(5).await.unwrap_err().to_string().contains("the catalog is older than the shard")
+    })
+    .await;
+    store.propose(HoldChange::CaughtUp(1000)).await.unwrap();
+    eventually("the shard is in use", || async { count(5).await.is_ok_and(|count| count == 1) }).await;
 }

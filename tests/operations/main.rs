@@ -4,6 +4,7 @@ mod adoption;
 mod advice;
 mod check;
 mod config_store;
+mod formats;
 mod monitoring;
 mod status;
 mod support;

@@ -1,16 +1,12 @@
 //! A cluster that the tests share, and collections that are the same on it and on the oracle.
 
 use shardgate_protocol::{Document, Error, doc};
+pub use shardgate_testkit::json;
 use shardgate_testkit::{Cluster, RawClient, cluster, oracle, shared, unique_name};
 
 /// Two one-member replica sets behind two proxies.
 pub async fn cluster() -> &'static Cluster {
     shared!(Cluster, cluster!().shards(2).replica_sets(1).separate(1, 2, 1).start())
-}
-
-/// A document from JSON, in which single quotes stand for double ones.
-pub fn json(text: &str) -> Document {
-    Document::from_bson(&serde_json::from_str(&text.replace('\'', "\"")).expect(text)).unwrap()
 }
 
 pub fn code(reply: &Document) -> i64 {

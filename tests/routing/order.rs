@@ -6,11 +6,12 @@ use rand::{Rng, SeedableRng};
 use shardgate_protocol::{Document, doc, hash, order};
 use shardgate_testkit::{oracle, seed};
 
-use crate::fixture::batch;
+use crate::fixture::{Pair, batch};
 
-fn value(rng: &mut StdRng, depth: u32) -> Bson {
+/// Its large numbers are near a power of two, up to that of `bits`.
+fn value(rng: &mut StdRng, bits: u32, depth: u32) -> Bson {
     let small = rng.random_range(-4..4);
-    let near_edge = (1i64 << rng.random_range(50..63)) + i64::from(small);
+    let near_edge = (1i64 << rng.random_range(bits - 12..=bits)) + i64::from(small);
     let decimal = |text: String| Bson::from(text.parse::<Decimal128>().unwrap());
     let text: String =
         (0..rng.random_range(0..3)).map(|_| ['a', 'B', '\0', 'é'][rng.random_range(0..4)]).collect();
@@ -32,12 +33,14 @@ fn value(rng: &mut StdRng, depth: u32) -> Bson {
         13 => bson::Timestamp { time: rng.random(), increment: rng.random() }.into(),
         14 => bson::oid::ObjectId::from_bytes(rng.random()).into(),
         15 => Bson::JavaScriptCode(text),
-        16 | 17 => (0..rng.random_range(0..3)).map(|_| value(rng, depth - 1)).collect::<Vec<_>>().into(),
+        16 | 17 => {
+            (0..rng.random_range(0..3)).map(|_| value(rng, bits, depth - 1)).collect::<Vec<_>>().into()
+        }
         _ => Bson::Document(
             ["a", "b"]
                 .into_iter()
                 .skip(rng.random_range(0..3))
-                .map(|name| (name.into(), value(rng, depth - 1)))
+                .map(|name| (name.into(), value(rng, bits, depth - 1)))
                 .collect(),
         ),
     }
@@ -46,8 +49,9 @@ fn value(rng: &mut StdRng, depth: u32) -> Bson {
 #[tokio::test]
 async fn values_compare_and_hash_as_on_mongod() {
     let mut rng = StdRng::seed_from_u64(seed());
-    let mut pair =
-        || Document::from_bson(&bson::doc! { "a": value(&mut rng, 2), "b": value(&mut rng, 2) }).unwrap();
+    let mut pair = || {
+        Document::from_bson(&bson::doc! { "a": value(&mut rng, 62, 2), "b": value(&mut rng, 62, 2) }).unwrap()
+    };
     let pairs: Vec<_> = (0..20_000).map(|_| pair()).collect();
     let judged =
         doc! { "order" => doc! { "$cmp" => ["$a", "$b"] }, "hash" => doc! { "$toHashedIndexKey" => "$a" } };
@@ -60,5 +64,31 @@ async fn values_compare_and_hash_as_on_mongod() {
         let (a, b) = (pair.get("a").unwrap(), pair.get("b").unwrap());
         assert_eq!(Some(order::compare(a, b) as i64), verdict.get_i64("order"), "{pair}");
         assert_eq!(Some(hash::hash(a)), verdict.get_i64("hash"), "{pair}");
+    }
+}
+
+#[tokio::test]
+async fn sorts_on_top_level_fields_merge_as_mongod_sorts() {
+    let mut rng = StdRng::seed_from_u64(seed());
+    // Past 15 digits, `mongod`'s own sort of doubles among decimals is not an order.
+    let document = |n: i32| {
+        let mut document = bson::doc! { "_id": n, "k": n * 37 % 100, "w": rng.random_range(0..3) };
+        match rng.random_range(0..20) {
+            0 => {}
+            1 => drop(document.insert("v", Bson::Undefined)),
+            2..8 => drop(document.insert("v", Vec::from_iter((0..n % 4).map(|_| value(&mut rng, 40, 1))))),
+            _ => drop(document.insert("v", value(&mut rng, 40, 2))),
+        }
+        Document::from_bson(&document).unwrap()
+    };
+    let mut pair = Pair::new((0..1500).map(document).collect()).await;
+    for sort in
+        ["'v': 1, '_id': 1", "'v': -1, '_id': 1", "'w': -1, 'v': 1.0, '_id': -1", "'none': 1, '_id': 1"]
+    {
+        for options in
+            ["", ", 'limit': 200, 'skip': 3", ", 'projection': {'k': 0}", ", 'projection': {'v': 0}"]
+        {
+            pair.same(&format!("{{'find': 'c', 'sort': {{{sort}}}{options}}}")).await;
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use futures::future::join_all;
 use shardgate_protocol::{Code, Document, Error, doc};
+pub use shardgate_testkit::json;
 use shardgate_testkit::{
     Access, Cluster, ClusterBuilder, Deployment, Member, MongodOptions, ROOT_PASSWORD, ROOT_USER, RawClient,
     cluster, mongodb_version, scratch_dir, shared, unique_name,
@@ -133,10 +134,4 @@ pub fn code(reply: &Document) -> Option<Code> {
 pub fn assert_refused(reply: &Document, expected: Code, saying: &str) {
     let error = Error::check_write(reply.doc()).expect_err("it was allowed");
     assert!(error.code == expected && error.message.contains(saying), "{reply}");
-}
-
-/// Reads extended JSON.
-pub fn json(text: &str) -> Document {
-    let parsed = serde_json::from_str(text).unwrap_or_else(|error| panic!("{text}: {error}"));
-    Document::from_bson(&parsed).unwrap()
 }

@@ -1,7 +1,9 @@
 //! Writes that share a command still each get their own result.
 
+use bson::oid::ObjectId;
 use bson::{Document, doc};
 use futures::future::join_all;
+use shardgate_testkit::cluster;
 
 use crate::kit::{
     Connection, Session, Table, both, codes, delete, essence, insert, number, standalones, update,
@@ -28,8 +30,8 @@ async fn each_client_gets_its_own_error_and_its_resend_its_first_result() {
         for round in 0..4 {
             let case = |client: usize| match client % 6 {
                 1 => (doc! { "_id": "taken", "k": 1 }, vec![11000]),
-                4 => (doc! { "_id": bson::oid::ObjectId::new(), "k": 1, "bad": true }, vec![121]),
-                _ => (doc! { "_id": bson::oid::ObjectId::new(), "k": 1, "round": round }, vec![]),
+                4 => (doc! { "_id": ObjectId::new(), "k": 1, "bad": true }, vec![121]),
+                _ => (doc! { "_id": ObjectId::new(), "k": 1, "round": round }, vec![]),
             };
             let (documents, expected): (Vec<_>, Vec<_>) = (0..CLIENTS).map(case).unzip();
             let commands =
@@ -114,4 +116,30 @@ async fn an_insert_that_waits_for_a_transaction_does_not_hold_up_later_ones() {
         admin.ok(&session.transactional(doc! { "commitTransaction": 1 }, false)).await;
     };
     assert_eq!(codes(&tokio::join!(waiter.run(&blocked), pass).0), [11000]);
+}
+
+#[tokio::test]
+async fn a_lone_sessions_inserts_need_no_claims_and_are_not_shared_when_sent_again() {
+    let cluster = cluster!().replica_sets(1).separate(1, 2, 1).start().await;
+    let table = Table::by_k(&cluster).await;
+    let mut alone = table.proxy(0).await;
+    let mut sessions = Vec::from_iter((0..CLIENTS).map(|_| Session::new()));
+    let mut latest = Vec::new();
+    for session in &mut sessions {
+        let commands = [(); 3].map(|()| session.retryable(insert([doc! { "_id": ObjectId::new(), "k": 1 }])));
+        for command in &commands {
+            alone.ok(command).await;
+        }
+        latest.push(commands[2].clone());
+    }
+    let claims = cluster.shards[0].client().await.database("shardgate").collection::<Document>("claims");
+    assert_eq!(claims.count_documents(doc! { "txn": 1 }).await.unwrap(), CLIENTS as u64);
+
+    // Sent again in a crowd, through a proxy that knows nothing of them, they would be shared.
+    assert_eq!(number(&alone.ok(&delete(doc! {}, 0)).await, "n"), 3 * CLIENTS as i64);
+    let mut crowd = join_all((0..CLIENTS).map(|_| table.proxy(1))).await;
+    for reply in at_once(&mut crowd, &latest).await {
+        assert_eq!((number(&reply, "n"), codes(&reply)), (1, vec![]), "{reply}");
+    }
+    assert_eq!(alone.find(doc! {}).await, []);
 }

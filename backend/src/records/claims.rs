@@ -1,7 +1,8 @@
 //! What lets a shard recognise a write that a driver sends again.
 //!
-//! `claims` has one record for each session, `{_id, txn, token, member, via?, at, format}`, which only a
-//! later `txnNumber` replaces. So of all the sends of one write, one wins it.
+//! `claims` has one record for each session, `{_id, txn, token, member, via?, until?, at, format}`, which
+//! only a later `txnNumber` replaces. So of all the sends of one write, one wins it. `until` only grows,
+//! and no `txnNumber` up to it can be claimed with a `via`.
 //!
 //! `carried` has `{_id: {session, origin}, txn, at, format}`: the session had reached `txn` on the shard
 //! `origin` when data moved from there to here.
@@ -12,7 +13,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use futures::try_join;
 use shardgate_protocol::{
-    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, MAX_WRITE_BATCH, Result, Value, array, cursor, doc,
+    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, MAX_WRITE_BATCH, Result, Value, array,
+    cursor, doc,
 };
 
 use super::{FORMAT, check_format, damaged, durable, find_here};
@@ -55,6 +57,8 @@ pub struct Claim {
     /// The proxy that got this send.
     pub member: Id,
     pub via: Option<Via>,
+    /// Reserves the session's later writes, up to this `txnNumber`, for their own names.
+    pub until: Option<i64>,
 }
 
 /// The name under which a replica set knows a statement that shared a command with other clients'.
@@ -65,7 +69,7 @@ pub struct Via {
     pub statement: usize,
 }
 
-/// Makes each claim, unless its session has one for that `txnNumber` or a later one. Returns those that stand.
+/// Makes each claim, unless its session has one that [defeats](Claim::defeats) it. Returns those that stand.
 ///
 /// A claim needn't be `lasting` if its write goes to the same server, which then keeps or loses both in order.
 pub async fn claim(server: &Server, claims: &[Claim], lasting: bool) -> Result<Vec<Claim>> {
@@ -114,7 +118,7 @@ async fn read_back(server: &Server, claims: &mut [Claim], mut doubtful: Vec<usiz
     let records: Vec<_> = records.iter().map(|record| Claim::parse(record.doc())).collect::<Result<_>>()?;
     doubtful.retain(|&index| {
         let claim = &mut claims[index];
-        let record = records.iter().find(|record| record.session == claim.session && record.txn >= claim.txn);
+        let record = records.iter().find(|record| record.session == claim.session && record.defeats(claim));
         record.map(|record| *claim = record.clone()).is_none()
     });
     Ok(doubtful)
@@ -126,7 +130,8 @@ fn replace_earlier(claims: &[Claim], at: SystemTime) -> Document {
     let records: Array = claims.iter().map(|claim| claim.record(at)).collect();
     let place = doc! { "$indexOfArray" => array![doc! { "$literal" => sessions }, "$_id"] };
     let new = doc! { "$arrayElemAt" => [doc! { "$literal" => records }, place] };
-    let later = doc! { "$cond" => array![doc! { "$lt" => ["$txn", "$$new.txn"] }, "$$new", "$$ROOT"] };
+    let taken = doc! { "$max" => ["$txn", "$until"] };
+    let later = doc! { "$cond" => array![doc! { "$lt" => array![taken, "$$new.txn"] }, "$$new", "$$ROOT"] };
     doc! {
         "q" => doc! { "_id" => doc! { "$in" => sessions } },
         "u" => [doc! { "$replaceWith" => doc! { "$let" => doc! { "vars" => doc! { "new" => new }, "in" => later } } }],
@@ -144,10 +149,24 @@ pub async fn prepare(shard: &Shard) -> Result<()> {
 }
 
 impl Claim {
+    /// Whether this record keeps `bid` from being made.
+    fn defeats(&self, bid: &Claim) -> bool {
+        self.txn >= bid.txn || (bid.via.is_some() && self.until >= Some(bid.txn))
+    }
+
     /// Fails with a duplicate key if it loses.
     fn statement(&self, at: SystemTime) -> Document {
-        let earlier = doc! { "_id" => self.session.0, "txn" => doc! { "$lt" => self.txn } };
-        doc! { "q" => earlier, "u" => self.record(at), "upsert" => true }
+        let earlier = doc! {
+            "_id" => self.session.0,
+            "txn" => doc! { "$lt" => self.txn },
+            "until" => self.via.map(|_| doc! { "$not" => doc! { "$gte" => self.txn } }),
+        };
+        let change = doc! {
+            "$set" => self.record(at).without(&["_id", "until"]).finish(),
+            "$max" => self.until.map(|until| doc! { "until" => until }),
+            "$unset" => self.via.is_none().then(|| doc! { "via" => true }),
+        };
+        doc! { "q" => earlier, "u" => change, "upsert" => true }
     }
 
     fn record(&self, at: SystemTime) -> Document {
@@ -159,6 +178,7 @@ impl Claim {
             "token" => self.token,
             "member" => self.member,
             "via" => self.via.map(via),
+            "until" => self.until,
             "at" => at,
             "format" => FORMAT,
         }
@@ -183,6 +203,7 @@ impl Claim {
                     Some(fields) => Some(via(fields)?),
                     None => None,
                 },
+                until: record.get_i64("until"),
             })
         };
         read().ok_or_else(|| damaged(CLAIMS))
@@ -344,9 +365,7 @@ fn upserts(collection: &str, statements: Vec<Document>, concern: &Document) -> C
 async fn expire(shard: &Shard, collection: &str) -> Result<()> {
     let index =
         doc! { "key" => doc! { "at" => 1 }, "name" => "expiry", "expireAfterSeconds" => KEPT_FOR_SECONDS };
-    let concern = doc! { "w" => 1 };
-    let command = doc! { "createIndexes" => collection, "indexes" => [index], "writeConcern" => concern, "$db" => INTERNAL_DB };
-    shard.run(command).await.map(drop)
+    super::create_index(shard, collection, index).await
 }
 
 fn now_millis() -> i64 {

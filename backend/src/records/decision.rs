@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use shardgate_protocol::{cursor, Doc, Document, INTERNAL_DB, Id, Result, doc};
+use shardgate_protocol::{Doc, Document, INTERNAL_DB, Id, Result, cursor, doc};
 
 use crate::Shard;
 
@@ -41,6 +41,16 @@ pub async fn commits_after(shard: &Shard, cluster: Id, holds_placed: u64) -> Res
         "details.sequence" => doc! { "$gt" => holds_placed },
     };
     find(shard, filter).await
+}
+
+/// Keeps [`commits_after`] quick however many records there are. It works without this.
+pub async fn prepare(shard: &Shard) -> Result<()> {
+    super::create_index(
+        shard,
+        COLLECTION,
+        doc! { "key" => doc! { "details.sequence" => 1 }, "name" => "sequence" },
+    )
+    .await
 }
 
 /// The majority-committed records that match `filter`.

@@ -4,7 +4,7 @@
 
 use std::time::SystemTime;
 
-use shardgate_protocol::{cursor, Document, Id, Result, doc};
+use shardgate_protocol::{Document, Id, Result, cursor, doc};
 
 use crate::{Server, Shard};
 

@@ -3,7 +3,7 @@
 //! Before that, writes went to other shards too, or a move's copies arrived. A change stream may not
 //! start there.
 
-use shardgate_protocol::{cursor, INTERNAL_DB, Result, doc};
+use shardgate_protocol::{INTERNAL_DB, Result, cursor, doc};
 
 use super::{FORMAT, check_format, durable};
 use crate::Shard;

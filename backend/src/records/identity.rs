@@ -1,6 +1,6 @@
 //! Which shard of which cluster a server is: `{_id: "identity", cluster, shard, format}`.
 
-use shardgate_protocol::{cursor, Doc, Document, Id, Result, doc};
+use shardgate_protocol::{Doc, Document, Id, Result, cursor, doc};
 
 use crate::Shard;
 use crate::error::misconfigured;

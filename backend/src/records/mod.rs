@@ -63,6 +63,12 @@ pub async fn delete(shard: &Shard, collection: &str, filter: Document) -> Result
     shard.write(command).await.map(drop)
 }
 
+async fn create_index(shard: &Shard, collection: &str, index: Document) -> Result<()> {
+    let concern = doc! { "w" => 1 };
+    let command = doc! { "createIndexes" => collection, "indexes" => [index], "writeConcern" => concern, "$db" => INTERNAL_DB };
+    shard.run(command).await.map(drop)
+}
+
 /// Finds a record as one server has it, primary or not, whatever the default read concern.
 fn find_here(collection: &str, id: impl Put) -> Document {
     doc! {

@@ -32,6 +32,16 @@ pub struct Member {
     pub address: String,
     /// Milliseconds since 1970, for display only.
     pub started: i64,
+    /// The latest [format](super::FORMAT) that it knows, or 0 for the first.
+    #[serde(default)]
+    pub format: u32,
+}
+
+impl Catalog {
+    /// False during an upgrade, when what came with `format` must not be used yet.
+    pub fn all_members_know(&self, format: u32) -> bool {
+        self.members.values().all(|member| member.format >= format)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -36,6 +36,11 @@ pub use zones::*;
 /// Counts the changes applied so far.
 pub type Version = u64;
 
+/// The version of everything stored: the log, snapshots, backups and the catalog's own types.
+///
+/// Format 2 added [`Member::format`] and [`Shard::election`], which format 1 reads as their defaults.
+pub const FORMAT: u32 = 2;
+
 /// The most entries that `config.changelog` keeps.
 const CHANGELOG_LENGTH: usize = 1000;
 

@@ -14,6 +14,9 @@ use super::{Catalog, Version};
 #[serde(transparent)]
 pub struct ShardName(Arc<str>);
 
+/// A replica set's `electionId`, which grows with each election.
+pub type Election = [u8; 12];
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Shard {
     pub name: ShardName,
@@ -26,6 +29,10 @@ pub struct Shard {
     pub max_wire_version: i32,
     /// When a move last gave it a range, or 0. Its carried sessions change only then.
     pub received_at: Version,
+    /// The latest election whose primary a move has used. The primary of an earlier one may not know that
+    /// it is deposed, and lacks what has arrived since or still has what has left.
+    #[serde(default)]
+    pub election: Option<Election>,
     /// It held users' data when it was added, so applications may still write to it directly.
     pub adopted: bool,
     /// It is adopted, and nobody has yet made sure that its applications use a proxy.
@@ -78,6 +85,13 @@ pub enum TopologyChange {
         server_version: [u32; 3],
         max_wire_version: i32,
     },
+    /// Raises [`Shard::election`].
+    Elected {
+        shard: ShardName,
+        election: Election,
+    },
+    /// The replica set was made anew, as after a restore, and counts its elections from the start.
+    ForgetElection(ShardName),
     /// Changes how a shard is reached.
     SetAddress {
         shard: ShardName,
@@ -104,6 +118,7 @@ impl Shard {
             server_version: [6, 0, 0],
             max_wire_version: 17,
             received_at: 0,
+            election: None,
             adopted: false,
             may_have_direct_clients: false,
             draining: false,
@@ -192,6 +207,11 @@ impl TopologyChange {
                 let shard = catalog.shard_mut(shard)?;
                 (shard.server_version, shard.max_wire_version) = (*server_version, *max_wire_version);
             }
+            TopologyChange::Elected { shard, election } => {
+                let shard = catalog.shard_mut(shard)?;
+                shard.election = shard.election.max(Some(*election));
+            }
+            TopologyChange::ForgetElection(shard) => catalog.shard_mut(shard)?.election = None,
             TopologyChange::SetAddress { shard, uri, host } => {
                 let shard = catalog.shard_mut(shard)?;
                 (shard.uri, shard.host) = (uri.clone(), host.clone());

@@ -14,7 +14,7 @@ use shardgate_protocol::{Code, Error, Id, Result};
 pub use membership::Membership;
 pub use questions::{Asked, Questions};
 
-use crate::catalog::{Catalog, Change, Member, MemberChange, Role, Version};
+use crate::catalog::{Catalog, Change, FORMAT, Member, MemberChange, Role, Version};
 use crate::raft::NodeId;
 use crate::rpc::LeaderRequest;
 use crate::{NodeReport, Security, is_unavailable};
@@ -60,7 +60,7 @@ impl Client {
     pub async fn join(&self, role: Role, address: String) -> Result<(Membership, Questions)> {
         let started = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
         let id = Id::random();
-        let join = MemberChange::Join(Member { id, role, address, started }).into();
+        let join = MemberChange::Join(Member { id, role, address, started, format: FORMAT }).into();
         // The member gets a connection of its own, so this one closes when the call ends.
         let leader = Leader::on_demand(Arc::clone(&self.0.finder));
         loop {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use shardgate_protocol::Result;
 
 use super::file;
+use crate::catalog::FORMAT;
 use crate::encoding::{decode, encode};
 use crate::errors::{at_path, illegal};
 use crate::raft::{Entry, LogId, NodeId, Vote};
@@ -71,10 +72,11 @@ impl Disk {
             Some(format) => file::check_format(format)?,
             None => {
                 let identity = Identity { id: rand::random(), peer_lists: Vec::new() };
-                facts.insert("format", &*encode(&file::FORMAT))?;
                 facts.insert("identity", &*encode(&identity))?;
             }
         }
+        // From here on the log may gain entries that an earlier release can't read.
+        facts.insert("format", &*encode(&FORMAT))?;
         let identity = fact(&facts, "identity")?.ok_or("the node's identity is missing")?;
         let mut contents =
             Contents { vote: fact(&facts, "vote")?, purged: fact(&facts, "purged")?, ..Contents::default() };

@@ -11,8 +11,7 @@ use std::path::Path;
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-/// The version of everything stored: the log, snapshots, backups and the catalog's own types.
-pub(crate) const FORMAT: u32 = 1;
+use crate::catalog::FORMAT;
 
 pub(crate) struct Sealed(&'static str);
 pub(crate) const SNAPSHOT: Sealed = Sealed("Shardgate snapshot\n");

@@ -1,9 +1,10 @@
-//! What the active migrator keeps current whether or not the balancer runs: the shards' versions and members in
-//! the catalog, and the gauges of how data is spread.
+//! What the active migrator keeps current whether or not the balancer runs: the shards' versions, members and
+//! elections in the catalog, and the gauges of how data is spread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
+use shardgate_backend::records::decision;
 use shardgate_config_store::catalog::{Catalog, Scope, Shard, TopologyChange};
 use shardgate_protocol::Result;
 use tracing::debug;
@@ -13,17 +14,23 @@ use super::holdings::owned_bytes;
 use super::metrics::Metrics;
 use super::rounds::REST_FACTOR;
 use crate::context::Context;
+use crate::mover::follow_election;
 use crate::operations::{host_of, version_of};
 
 const EVERY: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(cx: Context) {
     let _shown = Shown(&cx.balancer.metrics);
+    let mut prepared = HashSet::new();
     loop {
         let (catalog, started) = (cx.catalog(), Instant::now());
         for shard in Vec::from_iter(catalog.shards.values().filter(|shard| is_up(&cx, &shard.name))) {
             if let Err(error) = follow(&cx, shard).await {
                 debug!(shard = %shard.name, code = error.code.0, "could not read a shard's version");
+            }
+            let prepare = async { decision::prepare(&*cx.shard(&shard.name)?).await };
+            if !prepared.contains(&shard.name) && prepare.await.is_ok() {
+                prepared.insert(shard.name.clone());
             }
         }
         update_gauges(&cx, &catalog).await;
@@ -35,6 +42,7 @@ pub(super) async fn run(cx: Context) {
 
 async fn follow(cx: &Context, shard: &Shard) -> Result<()> {
     let server = cx.shard(&shard.name)?.primary().await?;
+    follow_election(cx, &server).await?;
     let (server_version, max_wire_version) = version_of(&server).await?;
     let host = host_of(&server);
     if host != shard.host && host.contains('/') {

@@ -1,8 +1,8 @@
 //! The index through which a key range is scanned.
 
 use shardgate_backend::Shard;
-use shardgate_protocol::{cursor, 
-    Builder, Code, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value, doc,
+use shardgate_protocol::{
+    Builder, Code, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value, cursor, doc,
 };
 
 /// An index that lists every document once, in the order of the shard key.

@@ -37,7 +37,7 @@ pub(crate) use self::index::KeyIndex;
 pub(crate) use self::key_change::change_key;
 pub(crate) use self::recover::recover;
 pub(crate) use self::scan::{Scan, id_of};
-pub(crate) use self::side::{Requests, Side};
+pub(crate) use self::side::{Requests, Side, follow_election};
 use self::transfer::Transfer;
 use crate::context::Context;
 use crate::locks::Guard;

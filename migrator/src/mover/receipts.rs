@@ -44,7 +44,7 @@ impl Receipts<'_> {
             "removed" => pack(removed),
         };
         let reply = side
-            .write(doc! { "insert" => COLLECTION, "$db" => INTERNAL_DB }, "documents", vec![record])
+            .write(doc! { "insert" => COLLECTION, "documents" => [record], "$db" => INTERNAL_DB })
             .await?;
         Error::check_write(reply.doc())
     }

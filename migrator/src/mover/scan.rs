@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use shardgate_protocol::{cursor, 
-    Array, Builder, Code, Doc, Document, Error, Key, KeyRange, Kind, Put, Result, Value, doc,
+use shardgate_protocol::{
+    Array, Builder, Code, Doc, Document, Error, Key, KeyRange, Kind, Put, Result, Value, cursor, doc,
 };
 
 use super::side::Side;
@@ -150,8 +150,8 @@ impl<'a> Scan<'a> {
             let documents = cursor::documents(&reply);
             if let Some(largest) = documents.iter().map(|document| document.as_bytes().len()).max() {
                 self.side.largest.fetch_max(largest, Relaxed);
-                self.batch =
-                    (BATCH_BYTES * documents.len() / cursor::batch(&reply).as_bytes().len()).clamp(1, BATCH_DOCUMENTS);
+                self.batch = (BATCH_BYTES * documents.len() / cursor::batch(&reply).as_bytes().len())
+                    .clamp(1, BATCH_DOCUMENTS);
                 return Ok(Some(documents));
             }
         }

@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicUsize;
 
 use shardgate_backend::records::{self, FORMAT};
 use shardgate_backend::{Login, Pin, Server, Shard};
-use shardgate_config_store::catalog::{Collection, ShardName};
-use shardgate_protocol::{cursor, 
-    Builder, Code, Command, Document, Error, INTERNAL_DB, Id, KeyPattern, Namespace, Result, doc,
+use shardgate_config_store::catalog::{Collection, Election, ShardName, TopologyChange};
+use shardgate_protocol::{
+    Builder, Code, Command, Document, Error, INTERNAL_DB, Id, KeyPattern, Namespace, Result, cursor, doc,
 };
 use tokio_util::task::TaskTracker;
 
@@ -59,7 +59,8 @@ pub(crate) struct Side {
 /// Changes with every restart and election.
 #[derive(PartialEq)]
 struct Epoch {
-    identity: Document,
+    process: Document,
+    election: Option<Election>,
     has_peers: bool,
 }
 
@@ -74,6 +75,7 @@ impl Side {
         let (shard, namespace) = (cx.shard(name)?, &collection.namespace);
         let server = shard.primary().await?;
         let epoch = Epoch::read(&server, name).await?;
+        epoch.announce(cx, name).await?;
         let filter = doc! { "name" => namespace.collection() };
         let listed =
             run(&server, doc! { "listCollections" => 1, "filter" => filter, "$db" => namespace.db() }, None)
@@ -102,7 +104,11 @@ impl Side {
             index,
             collated: options.has("collation"),
             capped: options.flag("capped"),
-            expires: indexes.iter().map(Document::doc).chain([options]).any(|spec| spec.has("expireAfterSeconds")),
+            expires: indexes
+                .iter()
+                .map(Document::doc)
+                .chain([options])
+                .any(|spec| spec.has("expireAfterSeconds")),
             adopted: cx.catalog().shard(name)?.adopted,
             largest: AtomicUsize::new(0),
             uuid,
@@ -137,11 +143,11 @@ impl Side {
     }
 
     /// Makes the write durable on a majority. Its write errors are left to the caller.
-    pub async fn write(&self, body: Document, field: &str, statements: Vec<Document>) -> Result<Document> {
-        let body = body.with("writeConcern", records::durable());
+    pub async fn write(&self, command: impl Into<Command>) -> Result<Document> {
+        let mut command = command.into();
+        command.body = command.body.with("writeConcern", records::durable());
         let pin: Pin = Arc::new(self.requests.0.token());
-        let reply =
-            run(&self.server, Command::from(body).with_sequence(field, statements), Some(&pin)).await?;
+        let reply = run(&self.server, command, Some(&pin)).await?;
         if let Some(error) = reply.get_doc("writeConcernError") {
             return Err(Error::from_doc(error));
         }
@@ -150,11 +156,7 @@ impl Side {
 
     /// Makes durable whatever has been read here. Only the one true primary can.
     pub async fn seal(&self) -> Result<()> {
-        let record = doc! { "_id" => "migrator", "format" => FORMAT, "token" => Id::random() };
-        let update = doc! { "q" => doc! { "_id" => "migrator" }, "u" => record, "upsert" => true };
-        let reply =
-            self.write(doc! { "update" => SEALS, "$db" => INTERNAL_DB }, "updates", vec![update]).await?;
-        Error::check_write(reply.doc())
+        Error::check_write(self.write(seal()).await?.doc())
     }
 
     /// Shows that no other server has been primary. A deposed one may not know it until it writes.
@@ -179,13 +181,42 @@ impl Epoch {
             return Err(changed(shard));
         }
         Ok(Epoch {
-            identity: doc! {
-                "process" => hello.get_path("topologyVersion.processId"),
-                "election" => hello.get("electionId"),
-            },
+            process: doc! { "id" => hello.get_path("topologyVersion.processId") },
+            election: hello.get("electionId").and_then(|id| id.bytes().try_into().ok()),
             has_peers: hello.get_array("hosts").is_some_and(|hosts| hosts.iter().count() > 1),
         })
     }
+
+    /// Tells proxies to use no earlier primary, which would lack what is about to be written here.
+    async fn announce(&self, cx: &Context, shard: &ShardName) -> Result<()> {
+        let catalog = cx.catalog();
+        let is_news = self.has_peers && self.election > catalog.shard(shard)?.election;
+        if let Some(election) = self.election.filter(|_| is_news && catalog.all_members_know(2)) {
+            cx.propose(TopologyChange::Elected { shard: shard.clone(), election }).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Lets proxies use a primary from before the catalog's election, if a majority follows it after all.
+pub(crate) async fn follow_election(cx: &Context, server: &Server) -> Result<()> {
+    let name = ShardName::from(server.shard_name());
+    let known = cx.catalog().shard(&name)?.election;
+    if known.is_some() && Epoch::read(server, &name).await?.election < known {
+        Error::check_write(run(server, seal().with("writeConcern", records::durable()), None).await?.doc())?;
+        // A server that has since won a later election proves nothing by that write.
+        if Epoch::read(server, &name).await?.election < known {
+            cx.propose(TopologyChange::ForgetElection(name)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// A write that changes one record each time.
+fn seal() -> Document {
+    let record = doc! { "_id" => "migrator", "format" => FORMAT, "token" => Id::random() };
+    let update = doc! { "q" => doc! { "_id" => "migrator" }, "u" => record, "upsert" => true };
+    doc! { "update" => SEALS, "updates" => [update], "$db" => INTERNAL_DB }
 }
 
 fn changed(shard: &ShardName) -> Error {

@@ -1,7 +1,8 @@
 //! Putting documents on a side byte for byte, and deleting exactly the ones meant.
 
 use shardgate_protocol::{
-    Array, Code, Document, Element, Error, KeyRange, Kind, Result, Value, array, doc, hash, predicate,
+    Array, Code, Command, Document, Element, Error, KeyRange, Kind, Result, Value, array, doc, hash,
+    predicate,
 };
 
 use super::scan::id_filter;
@@ -30,12 +31,14 @@ impl Side {
         for batch in runs.flat_map(batches) {
             let delicate = has_empty_timestamp(&batch[0]);
             let insert = start("insert").with("bypassEmptyTsReplacement", delicate.then_some(true));
-            let reply = match self.write(insert, "documents", batch.to_vec()).await {
-                Err(error) if delicate && error.code == UNKNOWN_FIELD => {
-                    self.write(start("update"), "updates", batch.iter().map(as_upsert).collect()).await?
-                }
-                reply => reply?,
-            };
+            let reply =
+                match self.write(Command::from(insert).with_sequence("documents", batch.to_vec())).await {
+                    Err(error) if delicate && error.code == UNKNOWN_FIELD => {
+                        let upserts = batch.iter().map(as_upsert).collect();
+                        self.write(Command::from(start("update")).with_sequence("updates", upserts)).await?
+                    }
+                    reply => reply?,
+                };
             for refusal in reply.get_array("writeErrors").unwrap_or_default().docs() {
                 let document = refusal.get_i64("index").and_then(|index| batch.get(index as usize));
                 match (Error::from_doc(refusal), document) {
@@ -80,7 +83,8 @@ impl Side {
     pub async fn delete(&self, statements: Vec<Document>) -> Result<u64> {
         let mut deleted = 0;
         for batch in batches(&statements) {
-            let reply = self.write(self.command("delete").finish(), "deletes", batch.to_vec()).await?;
+            let delete = Command::from(self.command("delete").finish());
+            let reply = self.write(delete.with_sequence("deletes", batch.to_vec())).await?;
             Error::check_write(reply.doc())?;
             deleted += reply.get_i64("n").unwrap_or(0) as u64;
         }

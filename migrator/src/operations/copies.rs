@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use shardgate_backend::{Login, Pin, ReadPreference, records};
 use shardgate_config_store::catalog::{Catalog, ShardName};
-use shardgate_protocol::{cursor, Builder, Code, Doc, Document, Error, Id, Namespace, Result, Value, doc};
+use shardgate_protocol::{Builder, Code, Doc, Document, Error, Id, Namespace, Result, Value, cursor, doc};
 use tokio_util::task::TaskTracker;
 
 use crate::context::Context;

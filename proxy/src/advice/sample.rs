@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::try_join_all;
 use rand::seq::SliceRandom;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{cursor, Array, Builder, Code, Doc, Document, Error, Namespace, Result, Value, doc, order};
+use shardgate_protocol::{Array, Builder, Code, Doc, Document, Error, Namespace, Result, cursor, doc, order};
 
 use crate::Request;
 use crate::gate::Ticket;

@@ -8,7 +8,7 @@ use shardgate_config_store::catalog::{
 use shardgate_protocol::{Code, Document, Error, Result, doc};
 use tokio::time::timeout;
 
-use super::store::{ask_migrator, current, latest, propose, until, within};
+use super::store::{ask_migrator, current, latest, propose, until};
 use super::{missing, subject};
 use crate::Request;
 use crate::auth::{self, Resource};

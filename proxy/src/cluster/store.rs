@@ -9,6 +9,7 @@ use shardgate_protocol::{Code, Document, Error, Id, Result};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::commands::ok;
+use crate::member::adopt_latest;
 use crate::{Proxy, Request};
 
 /// How long a read waits for the config store before it makes do with the proxy's own catalog.
@@ -19,12 +20,12 @@ const MIGRATOR_PATIENCE: Duration = Duration::from_secs(30);
 /// The catalog with every change acknowledged so far or, without the config store, as last heard.
 pub(crate) async fn current(proxy: &Proxy) -> Arc<Catalog> {
     drop(timeout(READ_PATIENCE, proxy.membership.sync()).await);
-    catch_up(proxy)
+    adopt_latest(proxy)
 }
 
 /// The catalog with every change acknowledged so far.
 pub(super) async fn latest(proxy: &Proxy) -> Result<Arc<Catalog>> {
-    proxy.membership.sync().await.map(|_| catch_up(proxy))
+    proxy.membership.sync().await.map(|_| adopt_latest(proxy))
 }
 
 pub(super) async fn flush(request: &Request) -> Result<Document> {
@@ -34,7 +35,7 @@ pub(super) async fn flush(request: &Request) -> Result<Document> {
 /// Replies once the client's next request would be planned by the change.
 pub(super) async fn propose(request: &Request, change: impl Into<Change>) -> Result<Document> {
     request.proxy.membership.propose(change).await?;
-    catch_up(&request.proxy);
+    adopt_latest(&request.proxy);
     Ok(ok())
 }
 
@@ -108,7 +109,7 @@ pub(super) async fn until(proxy: &Proxy, condition: impl Fn(&Catalog) -> bool) -
     let found =
         async { catalogs.wait_for(|catalog| condition(catalog)).await.map(|catalog| catalog.clone()).ok() };
     let found = proxy.closed.run_until_cancelled(found).await.flatten();
-    catch_up(proxy);
+    adopt_latest(proxy);
     found.ok_or_else(|| {
         Error::new(Code::INTERRUPTED, "this proxy is stopping; the command may still be carried out")
     })
@@ -129,12 +130,6 @@ async fn await_migrator(proxy: &Proxy) -> Result<()> {
         sleep(Duration::from_millis(50)).await;
     }
     Err(no_migrator())
-}
-
-fn catch_up(proxy: &Proxy) -> Arc<Catalog> {
-    let catalog = proxy.membership.catalog();
-    proxy.gate.advance(catalog.clone());
-    catalog
 }
 
 fn no_migrator() -> Error {

@@ -17,10 +17,22 @@ pub(crate) fn descending(sort: Doc<'_>) -> Vec<bool> {
     sort.values().map(|direction| direction.as_f64().is_none_or(|direction| direction < 0.0)).collect()
 }
 
+/// Where a merge finds what orders each document.
+pub(crate) enum SortKeys {
+    /// In [`SORT_KEY`], which the merge removes.
+    Sent,
+    /// In these top-level fields, under the simple collation. It spares shards a rewrite of each document.
+    Fields(Vec<String>),
+}
+
 /// Makes `key` the bytes that order a document whose [`SORT_KEY`] is `sent`.
 pub(crate) fn encode_sort_key(sent: Value<'_>, descending: &[bool], key: &mut Vec<u8>) {
     let values =
         sent.as_array().unwrap_or_default().values().chain(sent.as_array().is_none().then_some(sent));
+    encode(values, descending, key);
+}
+
+fn encode<'a>(values: impl Iterator<Item = Value<'a>>, descending: &[bool], key: &mut Vec<u8>) {
     key.clear();
     for (value, &descending) in values.zip(descending) {
         let start = key.len();
@@ -31,17 +43,26 @@ pub(crate) fn encode_sort_key(sent: Value<'_>, descending: &[bool], key: &mut Ve
     }
 }
 
-/// Merges streams that are each sorted by their [`SORT_KEY`], and removes that field.
-/// Ties go to the earlier stream.
-pub(crate) fn merge_sorted(streams: Vec<BoxStream>, descending: Vec<bool>) -> BoxStream {
+/// An array sorts by its item that comes first, and an empty one below null.
+fn sort_value<'a>(document: Doc<'a>, field: &str, descending: bool) -> Value<'a> {
+    let value = document.get(field).unwrap_or(Value::NULL);
+    let Some(items) = value.as_array().map(Doc::values) else { return value };
+    let rank = |item: &Value<'_>| order::encoded(*item);
+    if descending { items.max_by_key(rank) } else { items.min_by_key(rank) }.unwrap_or(Value::UNDEFINED)
+}
+
+/// Merges streams that are each sorted by `keys`. Ties go to the earlier stream.
+pub(crate) fn merge_sorted(streams: Vec<BoxStream>, keys: SortKeys, descending: Vec<bool>) -> BoxStream {
     let input = |stream| Input { stream: Some(stream), rest: Vec::new().into_iter(), head: None };
-    Box::new(Merge { inputs: streams.into_iter().map(input).collect(), heads: BinaryHeap::new(), descending })
+    let inputs = streams.into_iter().map(input).collect();
+    Box::new(Merge { inputs, heads: BinaryHeap::new(), keys, descending })
 }
 
 struct Merge {
     inputs: Vec<Input>,
     /// The encoded key of each input's head.
     heads: BinaryHeap<Reverse<(Vec<u8>, usize)>>,
+    keys: SortKeys,
     descending: Vec<bool>,
 }
 
@@ -68,8 +89,21 @@ impl Merge {
     fn promote(&mut self, index: usize, mut key: Vec<u8>) -> Result<()> {
         let input = &mut self.inputs[index];
         let Some(document) = input.rest.next() else { return Ok(()) };
-        let sent = document.get(SORT_KEY).ok_or_else(|| Error::internal("a shard sent no sort key"))?;
-        encode_sort_key(sent, &self.descending, &mut key);
+        match &self.keys {
+            SortKeys::Sent => {
+                let sent =
+                    document.get(SORT_KEY).ok_or_else(|| Error::internal("a shard sent no sort key"))?;
+                encode_sort_key(sent, &self.descending, &mut key);
+            }
+            SortKeys::Fields(fields) => {
+                let each = fields.iter().zip(&self.descending);
+                encode(
+                    each.map(|(field, &down)| sort_value(document.doc(), field, down)),
+                    &self.descending,
+                    &mut key,
+                );
+            }
+        }
         input.head = Some(document);
         self.heads.push(Reverse((key, index)));
         Ok(())
@@ -88,8 +122,10 @@ impl Stream for Merge {
             }
             let mut documents = Vec::new();
             while let Some(Reverse((key, index))) = self.heads.pop() {
-                documents
-                    .extend(self.inputs[index].head.take().map(|head| head.without(&[SORT_KEY]).finish()));
+                documents.extend(self.inputs[index].head.take().map(|head| match self.keys {
+                    SortKeys::Sent => head.without(&[SORT_KEY]).finish(),
+                    SortKeys::Fields(_) => head,
+                }));
                 self.promote(index, key)?;
                 let input = &self.inputs[index];
                 // An input that has run dry may yet hold the next document.

@@ -14,7 +14,7 @@ use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Command, Document, Namespace, Result};
 
 pub(crate) use commands::COMMANDS;
-pub(crate) use merge::{SORT_KEY, descending, encode_sort_key, merge_sorted};
+pub(crate) use merge::{SORT_KEY, SortKeys, descending, encode_sort_key, merge_sorted};
 pub(crate) use page::{FIRST_BATCH, Paging, whole_reply};
 pub(crate) use registry::{Cursors, evict, expire};
 pub(crate) use remote::{Handle, batch_in, open, open_all, open_reachable};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::{BoxFuture, join_all, try_join_all};
 use shardgate_backend::Server;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{cursor, Command, Doc, Document, Error, Namespace, Result, doc};
+use shardgate_protocol::{Command, Doc, Document, Error, Namespace, Result, cursor, doc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Batch, BoxStream, Stream};

@@ -62,3 +62,23 @@ pub(super) fn has_ended(proxy: &Proxy, other: Claimant) -> bool {
     }
     proxy.indexes.ended.lock().contains(&other)
 }
+
+/// A member that has left has nothing running.
+async fn ask_about(proxy: &Proxy, other: Claimant) -> bool {
+    if other.member == proxy.membership.id() {
+        return has_ended(proxy, other);
+    }
+    let question = Question::Command(doc! { "indexLease" => other.number });
+    match timeout(ASK_WITHIN, proxy.membership.ask(other.member, question)).await {
+        Ok(Ok(Some(Answer::Reply(reply)))) if reply.flag("ended") => {}
+        // What it left to the migrator shows as a hold in the catalog that it left.
+        Ok(Ok(None)) => proxy.gate.advance(proxy.membership.catalog()),
+        _ => return false,
+    }
+    let mut ended = proxy.indexes.ended.lock();
+    if ended.len() == REMEMBERED {
+        ended.clear();
+    }
+    ended.insert(other);
+    true
+}

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Builder, Doc, Document, Result, doc};
+use shardgate_protocol::{Builder, Doc, Document, Element, Result, doc};
 
 use super::Read;
+use super::fields::{is_top_level, keeps};
 use super::point::{self, Outcome, Shape};
-use crate::cursor::{self, BoxStream, FIRST_BATCH, Paging, SORT_KEY};
+use crate::cursor::{self, BoxStream, FIRST_BATCH, Paging, SORT_KEY, SortKeys};
 use crate::target::Target;
 use crate::{Request, aggregate, cluster};
 
@@ -69,7 +70,7 @@ fn wanted(request: &Request) -> Result<(Option<usize>, Paging)> {
 
 async fn scatter(read: Read<'_>) -> Result<Document> {
     let Read { request, ticket, .. } = &read;
-    let Scatter { commands, descending, marked, skip, limit, mut paging } = Scatter::plan(&read)?;
+    let Scatter { commands, descending, keys, marked, skip, limit, mut paging } = Scatter::plan(&read)?;
     let mut streams;
     if request.body().flag("allowPartialResults") {
         (streams, paging.partial) = cursor::open_reachable(request, ticket, commands).await?;
@@ -81,7 +82,7 @@ async fn scatter(read: Read<'_>) -> Result<Document> {
         streams = streams.into_iter().map(|stream| cursor::filter_map(stream, owned)).collect();
     }
     let merged = match descending {
-        Some(descending) => cursor::merge_sorted(streams, descending),
+        Some(descending) => cursor::merge_sorted(streams, keys, descending),
         None => cursor::union(streams),
     };
     cursor::reply(request, Some(ticket), read.namespace.clone(), cursor::window(merged, skip, limit), paging)
@@ -93,6 +94,7 @@ pub(super) struct Scatter {
     pub commands: Vec<(ShardName, Document)>,
     /// The direction of each sort key, if the results are merged in order.
     pub descending: Option<Vec<bool>>,
+    keys: SortKeys,
     marked: bool,
     skip: usize,
     limit: Option<usize>,
@@ -105,14 +107,19 @@ impl Scatter {
         let skip = request.count_option("skip")?.unwrap_or(0);
         let (limit, paging @ Paging { first, .. }) = wanted(request)?;
         let sort = request.doc_option("sort")?.filter(|sort| !sort.is_empty() && !sort.has("$natural"));
+        let projection = request.doc_option("projection")?.unwrap_or_default();
+        let fields = sort
+            .filter(|_| !read.collated && !body.has("returnKey"))
+            .and_then(|sort| kept_fields(sort, projection));
         let (key, descending) = match sort {
-            Some(sort) => (Some("sortKey"), Some(cursor::descending(sort))),
+            Some(sort) => (fields.is_none().then_some("sortKey"), Some(cursor::descending(sort))),
             None if is_near(read.filter) => (Some("geoNearDistance"), Some(vec![false])),
             None => (None, None),
         };
+        let keys = fields.map_or(SortKeys::Sent, SortKeys::Fields);
         let marked = is_positional(body) && read.route.targets.iter().any(|target| target.hidden.is_some());
 
-        let mut projection = request.doc_option("projection")?.unwrap_or_default().without(&[]);
+        let mut projection = projection.without(&[]);
         projection.put(SORT_KEY, key.map(|key| doc! { "$meta" => key }));
         let mut command =
             body.without(&["skip", "limit", "batchSize", "singleBatch", "projection", "allowPartialResults"]);
@@ -135,8 +142,18 @@ impl Scatter {
         } else {
             read.for_each_target(&finish(command, projection))
         };
-        Ok(Scatter { commands, descending, marked, skip, limit, paging })
+        Ok(Scatter { commands, descending, keys, marked, skip, limit, paging })
     }
+}
+
+/// The fields of `sort`, if they are all at the top level and `projection` leaves them as they are.
+fn kept_fields(sort: Doc<'_>, projection: Doc<'_>) -> Option<Vec<String>> {
+    let kept = |field: Element<'_>| {
+        let is_plain =
+            field.value.kind().is_number() && is_top_level(field.name) && keeps(projection, field.name);
+        str::from_utf8(field.name).ok().filter(|_| is_plain).map(String::from)
+    };
+    sort.iter().map(kept).collect()
 }
 
 /// `mongod` refuses the filter for hidden ranges beside a projection such as `{"items.$": 1}`.

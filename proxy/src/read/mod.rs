@@ -3,6 +3,7 @@
 mod count;
 mod distinct;
 mod explain;
+mod fields;
 mod find;
 mod point;
 

@@ -14,6 +14,7 @@ use shardgate_protocol::{Builder, Doc, Document, Kind, Namespace, Result, Value,
 use smallvec::SmallVec;
 
 use super::Read;
+use super::fields::{is_top_level, keeps};
 use crate::coalesce::{Flight, Item, Queue, Turn};
 use crate::gate::Ticket;
 use crate::target::Target;
@@ -110,25 +111,13 @@ fn wanted(filter: Doc<'_>) -> Option<(&[u8], Value<'_>)> {
         let mut fields = doc.iter();
         fields.next().filter(|_| fields.next().is_none()).map(|field| (field.name, field.value))
     }
-    let (field, value) = only(filter).filter(|(field, _)| !field.iter().any(|byte| b"$.".contains(byte)))?;
+    let (field, value) = only(filter).filter(|(field, _)| is_top_level(field))?;
     match value.as_doc() {
         Some(operators) => {
             only(operators).filter(|(name, _)| name == b"$eq").map(|(_, value)| (field, value))
         }
         None => Some((field, value)),
     }
-}
-
-/// Whether a projection only includes or excludes fields, and leaves `field` whole.
-fn keeps(projection: Doc<'_>, field: &[u8]) -> bool {
-    let is_simple = projection.iter().all(|entry| {
-        let is_flag = entry.value.kind() == Kind::Bool || entry.value.kind().is_number();
-        let cuts = entry.name.strip_prefix(field).is_some_and(|rest| rest.starts_with(b"."));
-        is_flag && !cuts && !entry.name.contains(&b'$')
-    });
-    let unnamed = || field == b"_id" || !projection.values().any(Value::is_true);
-    is_simple
-        && projection.iter().find(|entry| entry.name == field).map_or_else(unnamed, |it| it.value.is_true())
 }
 
 fn is_plain(concern: Doc<'_>) -> bool {
@@ -230,22 +219,6 @@ mod tests {
         assert_eq!(sort_out(b"x", &values, ones), Some(expected));
         for stranger in [doc! { "x" => [[1]] }, doc! { "y" => 1 }, doc! { "x" => 4 }] {
             assert_eq!(sort_out(b"x", &values, vec![one.clone(), stranger]), None);
-        }
-    }
-
-    #[test]
-    fn only_projections_that_keep_the_field_are_shared() {
-        for (projection, keeps_id, keeps_x) in [
-            (doc! { "a" => 1 }, true, false),
-            (doc! { "x" => true, "_id" => 0 }, false, true),
-            (doc! { "a.b" => 0, "xy" => 0 }, true, true),
-            (doc! { "x" => 0 }, true, false),
-            (doc! { "x.a" => 0 }, true, false),
-            (doc! { "a.$" => 1, "x" => 1 }, false, false),
-            (doc! { "x" => "$a" }, false, false),
-        ] {
-            let kept = [&b"_id"[..], b"x"].map(|field| keeps(projection.doc(), field));
-            assert_eq!(kept, [keeps_id, keeps_x], "{projection}");
         }
     }
 }

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use shardgate_backend::{ReadPreference, SendError, Server};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Result};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::Request;
 use crate::gate::{Access, Ticket};
 
 /// How often a command goes out again when that can't make it run twice.
 const RESENDS: usize = 2;
+const KEYS_ARRIVE_WITHIN: Duration = Duration::from_millis(500);
 
 /// A reply, and the server that a cursor in it lives on.
 pub(crate) struct Reply {
@@ -69,6 +71,14 @@ impl Request {
             match self.transmit(&server, &outgoing, ticket).await {
                 Ok(reply)
                     if is_read && failed_with(&reply, Code::is_state_change) && resends.next().is_some() => {}
+                // A secondary that has just started can't yet check the signature on its primary's time.
+                Ok(reply)
+                    if is_read
+                        && failed_with(&reply, |code| code == Code::KEY_NOT_FOUND)
+                        && resends.next().is_some() =>
+                {
+                    sleep(KEYS_ARRIVE_WITHIN).await;
+                }
                 Ok(reply) => return Ok(Reply { server, document: translate(reply, shard) }),
                 Err(SendError::NotSent(error))
                     if error.code == Code::HOST_UNREACHABLE && resends.next().is_some() => {}

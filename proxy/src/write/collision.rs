@@ -4,10 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_backend::records;
 use shardgate_config_store::catalog::{Collection, ShardName};
-use shardgate_protocol::{cursor, Code, Doc, Document, Error, Result, doc};
-use tokio::time::{Instant, sleep};
+use shardgate_protocol::{Code, Doc, Document, Error, Result, cursor, doc};
+use tokio::time::sleep;
 
 use super::outcome::Outcome;
 use super::statement::{Op, same_id};

@@ -1,7 +1,9 @@
 //! Gets one part of a batch to one shard, so that each of its statements runs there at most once.
 
+use std::time::Instant;
+
 use shardgate_backend::records::claims::Via;
-use shardgate_backend::{ReadPreference, Shard};
+use shardgate_backend::{ReadPreference, Server, Shard};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Code, Document, Error, Result};
 
@@ -30,23 +32,50 @@ impl Write<'_> {
     }
 
     async fn deliver_here(self, ticket: &Ticket, shard: &ShardName, part: &Part) -> Result<Outcome> {
+        if let Some(retry) = self.retry {
+            let backend = self.request.proxy.shard(ticket.catalog(), shard)?;
+            let primary = backend.primary().await?;
+            if primary.is_replica_set() {
+                return self.deliver_to_set(retry, ticket, shard, &backend, &primary, part).await;
+            }
+        }
         // The flight holds back the writes that arrive meanwhile, so that they can leave together.
         let _flight = match share::offer(self, ticket, shard, part).await {
             Shared::Done(outcome) => return outcome,
             Shared::Alone(flight) => flight,
         };
-        let Some(retry) = self.retry else { return self.transmit(ticket, shard, part, None).await };
-        let backend = self.request.proxy.shard(ticket.catalog(), shard)?;
-        if !backend.primary().await?.is_replica_set() {
+        if let Some(retry) = self.retry {
             retry.claim_for_itself(self.request, ticket, shard, false).await?;
             retry.note_sent();
-            return self.transmit(ticket, shard, part, None).await;
+        }
+        self.transmit(ticket, shard, part, None).await
+    }
+
+    /// A replica set knows the statements that it has run, so they can go again after an election.
+    async fn deliver_to_set(
+        self,
+        retry: &Retry,
+        ticket: &Ticket,
+        shard: &ShardName,
+        backend: &Shard,
+        primary: &Server,
+        part: &Part,
+    ) -> Result<Outcome> {
+        let crowds = &self.request.proxy.writes.shared.crowds;
+        let presence = share::suits(self).then(|| crowds.join(shard, Instant::now()));
+        let is_crowded = presence.as_ref().is_some_and(|presence| presence.is_crowded);
+        let mut _flight = None;
+        if is_crowded && !retry.is_reserved(self.request, primary) {
+            match share::offer(self, ticket, shard, part).await {
+                Shared::Done(outcome) => return outcome,
+                Shared::Alone(flight) => _flight = flight,
+            }
         }
         retry.note_sent();
         let mut resends = 0..RESENDS;
         loop {
-            let result = if share::suits(self) {
-                self.claim_and_transmit(retry, ticket, shard, &backend, part).await
+            let result = if presence.is_some() {
+                self.transmit_by_name(retry, ticket, shard, backend, part, !is_crowded).await
             } else {
                 self.transmit(ticket, shard, part, Some(retry.txn)).await
             };
@@ -59,17 +88,18 @@ impl Write<'_> {
     }
 
     /// Another send of an insert that may be shared may have been, and only its claim tells under what name.
-    async fn claim_and_transmit(
+    async fn transmit_by_name(
         self,
         retry: &Retry,
         ticket: &Ticket,
         shard: &ShardName,
         backend: &Shard,
         part: &Part,
+        alone: bool,
     ) -> Result<Outcome> {
         let server = backend.primary().await?;
         let term = server.description().election_id;
-        let outcome = match retry.claim(self.request, ticket, shard, &server, false).await?.via {
+        let outcome = match retry.shared_name(self.request, ticket, shard, &server, alone).await? {
             None => self.transmit(ticket, shard, part, Some(retry.txn)).await?,
             Some(via) => Box::pin(self.replay(via, ticket, shard, part)).await?,
         };

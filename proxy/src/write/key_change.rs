@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_backend::records;
 use shardgate_backend::records::decision::{self, Verdict};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
-use shardgate_protocol::{cursor, Code, Document, Error, Id, Result, doc};
+use shardgate_protocol::{Code, Document, Error, Id, Result, cursor, doc};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Write;
@@ -88,7 +87,7 @@ pub(super) async fn commit(write: Write<'_>, change: &Change) -> Result<bool> {
         retry.note_sent();
     }
     let answer = timeout_at(deadline, proxy.membership.ask(migrator, Question::Command(question))).await;
-    proxy.gate.advance(proxy.membership.catalog());
+    crate::member::adopt_latest(proxy);
     if let Ok(Ok(Some(Answer::Reply(reply)))) = &answer {
         return Error::check(reply.doc()).map(|()| reply.flag("committed"));
     }

@@ -1,7 +1,6 @@
 //! Finding the documents that a statement would write, by reading as its user.
 
 use futures::future::try_join_all;
-use shardgate_backend::records;
 use shardgate_config_store::catalog::Collection;
 use shardgate_protocol::{Array, Builder, Doc, Document, Kind, Result, doc};
 

@@ -48,7 +48,7 @@ pub use mongod::{
 };
 pub use mongos::Mongos;
 pub use process::Process;
-pub use raw::RawClient;
+pub use raw::{RawClient, json};
 pub use relay::Relay;
 pub use scratch::{command, scratch_dir, seed, size_from_env, unique_name};
 pub use shardgate_launcher::free_address;

@@ -127,3 +127,8 @@ fn sasl_payload(reply: &Document) -> anyhow::Result<&[u8]> {
     Error::check(reply.doc())?;
     Ok(reply.get("payload").and_then(Value::as_binary).map_or(&[], |(_, bytes)| bytes))
 }
+
+/// A document from JSON, in which single quotes stand for double ones.
+pub fn json(text: &str) -> Document {
+    Document::from_bson(&serde_json::from_str(&text.replace('\'', "\"")).expect(text)).expect(text)
+}

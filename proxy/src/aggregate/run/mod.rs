@@ -205,7 +205,11 @@ impl Run {
                         None => Ok(stream),
                     }
                 });
-                cursor::merge_sorted(try_join_all(keyed.collect::<Vec<_>>()).await?, descending)
+                cursor::merge_sorted(
+                    try_join_all(keyed.collect::<Vec<_>>()).await?,
+                    cursor::SortKeys::Sent,
+                    descending,
+                )
             }
             None => cursor::union(streams),
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use shardgate_backend::{Shard, records};
+use shardgate_backend::Shard;
 use shardgate_protocol::{
     Code, Document, Error, INTERNAL_DB, Id, MAX_DOCUMENT_BYTES, Namespace, Result, doc,
 };

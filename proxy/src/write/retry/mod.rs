@@ -5,11 +5,13 @@
 //!
 //! - On a standalone, and where a resend might choose another shard, only the send that holds the claim
 //!   may run. Another finds out what became of that one, or says that it can't.
-//! - An insert that may share a command runs under the name that the claim gives it.
+//! - An insert that may share a command runs under the name that the claim gives it. A session that has
+//!   nobody to share with reserves its next numbers for their own names, and those need no claim.
 //!
 //! A move carries word of each session to its recipient, so that a resend looks on the donor first.
 
 mod recall;
+mod reservation;
 mod sessions;
 
 use std::sync::Arc;
@@ -19,7 +21,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use shardgate_backend::Server;
-use shardgate_backend::records::claims::{self, Claim, SessionKey};
+use shardgate_backend::records::claims::{self, Claim, SessionKey, Via};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
@@ -27,6 +29,7 @@ use smallvec::SmallVec;
 use tokio::time::{sleep, timeout};
 
 pub(super) use recall::{probe_all, recall, recall_on, send_as};
+use reservation::Reservation;
 pub(crate) use sessions::Sessions;
 
 use super::share;
@@ -80,7 +83,14 @@ impl Retry {
     /// The claim that this send would make.
     pub fn bid(&self, request: &Request) -> Claim {
         let member = request.proxy.membership.id();
-        Claim { session: self.session.clone(), txn: self.txn, token: self.token, member, via: None }
+        Claim {
+            session: self.session.clone(),
+            txn: self.txn,
+            token: self.token,
+            member,
+            via: None,
+            until: None,
+        }
     }
 
     /// Lets other sends ask about this one. Must come before a claim that they could lose to.
@@ -91,17 +101,47 @@ impl Retry {
     }
 
     /// Tries for the claim, and returns the one that stands for this `txnNumber`.
-    pub async fn claim(
+    async fn claim(
         &self,
         request: &Request,
         ticket: &Ticket,
         shard: &ShardName,
         server: &Arc<Server>,
+        bid: Claim,
         lasting: bool,
     ) -> Result<Claim> {
         share::prepare(request, ticket, shard);
-        let standing = share::claim(request, server, self.bid(request), lasting).await?;
+        let standing = share::claim(request, server, bid, lasting).await?;
         if standing.txn > self.txn { Err(self.too_old()) } else { Ok(standing) }
+    }
+
+    /// Whether every send of this request runs on `server` under its own name.
+    pub fn is_reserved(&self, request: &Request, server: &Server) -> bool {
+        request.proxy.writes.sessions.is_reserved(&self.session, server, self.txn)
+    }
+
+    /// The name that another send has given this insert, if it shared a command. `alone` says that the
+    /// session's next inserts are unlikely to find company.
+    pub async fn shared_name(
+        &self,
+        request: &Request,
+        ticket: &Ticket,
+        shard: &ShardName,
+        server: &Arc<Server>,
+        alone: bool,
+    ) -> Result<Option<Via>> {
+        if self.is_reserved(request, server) {
+            return Ok(None);
+        }
+        // A proxy of an earlier release would not respect the reservation.
+        let reserves = alone && ticket.catalog().all_members_know(2);
+        let reservation = reserves.then(|| Reservation::new(server, self.txn));
+        let bid = Claim { until: reservation.as_ref().map(Reservation::until), ..self.bid(request) };
+        let standing = self.claim(request, ticket, shard, server, bid.clone(), false).await?;
+        if let Some(reservation) = reservation.filter(|_| standing == bid) {
+            request.proxy.writes.sessions.reserve(&self.session, reservation);
+        }
+        Ok(standing.via)
     }
 
     /// Fails unless this send holds the claim on `shard`. It must be `lasting` to guard writes elsewhere.
@@ -123,10 +163,21 @@ impl Retry {
                 standing.map_or(Ok(()), |standing| self.accept(standing))?;
             }
         }
-        let standing = match self.claim(request, ticket, shard, &backend.primary().await?, lasting).await {
+        let standing = match self
+            .claim(request, ticket, shard, &backend.primary().await?, self.bid(request), lasting)
+            .await
+        {
             // Nothing else has been sent, and a claim that was made after all is known by its token.
             Err(error) if error.code.is_retryable() => {
-                Box::pin(self.claim(request, ticket, shard, &backend.primary().await?, lasting)).await?
+                Box::pin(self.claim(
+                    request,
+                    ticket,
+                    shard,
+                    &backend.primary().await?,
+                    self.bid(request),
+                    lasting,
+                ))
+                .await?
             }
             standing => standing?,
         };

@@ -4,9 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
+use shardgate_backend::Server;
 use shardgate_backend::records::claims::{Carried, SessionKey};
 use shardgate_config_store::catalog::{ShardName, Version};
 use shardgate_protocol::{Doc, Document, Id, doc};
+
+use super::Reservation;
 
 /// A driver resends as soon as it has found a proxy, and by default gives that up after 30 s.
 const KEPT_FOR: Duration = Duration::from_secs(120);
@@ -25,6 +28,7 @@ struct Session {
     sends: Vec<(Id, Progress)>,
     /// What each shard had been carried as of its `received_at`.
     carried: Vec<(ShardName, Version, Arc<[Carried]>)>,
+    reserved: Vec<Reservation>,
 }
 
 enum Progress {
@@ -105,9 +109,20 @@ impl Sessions {
         });
     }
 
+    pub(super) fn is_reserved(&self, key: &SessionKey, primary: &Server, txn: i64) -> bool {
+        self.0.get(key).is_some_and(|session| session.reserved.iter().any(|it| it.covers(primary, txn)))
+    }
+
+    pub(super) fn reserve(&self, key: &SessionKey, reservation: Reservation) {
+        self.edit(key, |session| {
+            session.reserved.retain(|earlier| earlier.is_of_use(reservation.first()));
+            session.reserved.push(reservation);
+        });
+    }
+
     fn edit(&self, key: &SessionKey, change: impl FnOnce(&mut Session)) {
         let used = Instant::now();
-        let new = || Session { used, txn: -1, sends: Vec::new(), carried: Vec::new() };
+        let new = || Session { used, txn: -1, sends: Vec::new(), carried: Vec::new(), reserved: Vec::new() };
         let mut session = self.0.entry(key.clone()).or_insert_with(new);
         session.used = used;
         change(&mut session);

@@ -5,7 +5,9 @@
 
 use shardgate_backend::ReadPreference;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{cursor, Builder, Code, Command, Doc, Document, Error, Kind, Namespace, Result, doc};
+use shardgate_protocol::{
+    Builder, Code, Command, Doc, Document, Error, Kind, Namespace, Result, cursor, doc,
+};
 
 use super::Queues;
 use super::singles::no_answer;

@@ -1,6 +1,7 @@
 //! Claims and single writes that are waiting for one shard share a command.
 
 mod bulk;
+mod crowd;
 mod names;
 mod singles;
 
@@ -25,6 +26,7 @@ pub(super) struct Queues {
     claims: Queue<Bid>,
     singles: Queue<singles::Single>,
     names: names::Names,
+    pub crowds: crowd::Crowds,
     /// The shards whose claims have been set to expire.
     prepared: DashSet<ShardName>,
     /// Those that have `bulkWrite` but refuse it, as they do until an upgrade is finished.

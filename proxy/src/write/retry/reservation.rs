@@ -1,0 +1,50 @@
+//! A run of a session's `txnNumber`s that no send, through any proxy, may share a command with.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use shardgate_backend::{Description, Server};
+
+/// One claim's cost is spread over this many inserts. It is also how many may miss a crowd that gathers.
+const NUMBERS: i64 = 128;
+/// Its record must outlive the session of the last write that relies on it.
+const TRUSTED_FOR: Duration = Duration::from_secs(60);
+
+pub(super) struct Reservation {
+    numbers: RangeInclusive<i64>,
+    /// Its claim isn't durable, so a restart or an election may undo it.
+    reign: Reign,
+    made: Instant,
+}
+
+/// A server's process and election.
+type Reign = [Option<[u8; 12]>; 2];
+
+impl Reservation {
+    /// Call it before the claim is sent, and keep it only if that wins.
+    pub fn new(primary: &Server, txn: i64) -> Reservation {
+        let numbers = txn..=txn.saturating_add(NUMBERS);
+        Reservation { numbers, reign: reign(&primary.description()), made: Instant::now() }
+    }
+
+    pub fn until(&self) -> i64 {
+        *self.numbers.end()
+    }
+
+    pub fn covers(&self, primary: &Server, txn: i64) -> bool {
+        self.is_of_use(txn) && self.numbers.contains(&txn) && self.reign == reign(&primary.description())
+    }
+
+    /// Whether it could cover `txn` or a later number.
+    pub fn is_of_use(&self, txn: i64) -> bool {
+        txn <= self.until() && self.reign[1].is_some() && self.made.elapsed() < TRUSTED_FOR
+    }
+
+    pub fn first(&self) -> i64 {
+        *self.numbers.start()
+    }
+}
+
+fn reign(server: &Description) -> Reign {
+    [server.process_id, server.election_id]
+}
