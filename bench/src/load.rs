@@ -21,6 +21,8 @@ use crate::workloads::Workload;
 
 const MAX_WARM_UPS: usize = 20;
 
+const QUIET_SPELL: Duration = Duration::from_millis(100);
+
 /// Between the writes that run during a move.
 const LIGHT_PAUSE: Duration = Duration::from_millis(4);
 
@@ -127,6 +129,19 @@ impl Lane {
         if let Some(router) = target.router {
             *tally.router_cpu.get_or_insert_default() += after.0 - before.0;
             tally.router_bytes = tally.router_bytes.max(Some(resident_bytes(router)?));
+        }
+        Ok(())
+    }
+
+    /// Waits for its shards to end what they do behind a round of writes, which would slow the next side.
+    pub async fn settle(&self, longest: Duration) -> Result<()> {
+        let (mongods, end) = (&self.job.target.mongods, Instant::now() + longest);
+        while self.job.work.writes() && Instant::now() < end {
+            let before = cpu_time(mongods)?;
+            tokio::time::sleep(QUIET_SPELL).await;
+            if cpu_time(mongods)? - before <= QUIET_SPELL / 10 {
+                break;
+            }
         }
         Ok(())
     }

@@ -142,6 +142,7 @@ async fn measure(workload: &Workload, servers: &Servers, args: &Args) -> Result<
     }
     for (lane, tally) in &mut lanes {
         lane.warm_up(args.seconds / 3).await.context(tally.label)?;
+        lane.settle(args.seconds * 3).await?;
     }
     let sides = lanes.len();
     for turn in
@@ -149,6 +150,7 @@ async fn measure(workload: &Workload, servers: &Servers, args: &Args) -> Result<
     {
         let (lane, tally) = &mut lanes[turn];
         lane.round(args.seconds, tally).await.context(tally.label)?;
+        lane.settle(args.seconds * 3).await?;
     }
     let mut tallies = Vec::new();
     for (lane, tally) in lanes {

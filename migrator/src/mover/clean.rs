@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{FutureExt, TryStreamExt};
+use futures::FutureExt;
 use shardgate_config_store::catalog::{Catalog, Change, Collection, Hidden, MoveChange, Scope, ShardName};
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Document, Id, Namespace, Result, doc};
@@ -19,7 +19,6 @@ use super::side::{Requests, Side};
 use crate::context::Context;
 use crate::status::{Listed, Progress};
 
-const DELETES_AT_ONCE: usize = 2;
 const CHECK_STRANDED_EVERY: Duration = Duration::from_secs(1);
 
 /// Cleans up behind the move `by` as it goes, until it is `over` and nothing is left.
@@ -107,7 +106,7 @@ async fn delete(
         Some(id) => side.with_ids(std::slice::from_ref(id)),
         None => side.scan(range).with("projection", (!shared).then(|| doc! { "_id" => 1 })),
     };
-    let delete_batch = |mut batch: Vec<Document>| async move {
+    let delete_batch = |side: Arc<Side>, mut batch: Vec<Document>| async move {
         let count = match copied {
             Some(copied) => {
                 batch.retain(|document| copied.contains(document));
@@ -119,9 +118,7 @@ async fn delete(
         progress.update(|progress| progress.documents += count);
         Ok(())
     };
-    while let Err(error) =
-        scan().batches().try_for_each_concurrent(DELETES_AT_ONCE, delete_batch).boxed().await
-    {
+    while let Err(error) = side.write_each(scan().batches(), delete_batch).boxed().await {
         // Our own deletes do that, so a new scan starts further on.
         if error.code != CAPPED_POSITION_LOST {
             return Err(error);

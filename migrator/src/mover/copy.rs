@@ -1,9 +1,10 @@
 //! The copy of a slice on the recipient: making it, and making it equal the donor again.
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures::{FutureExt, TryStreamExt, stream, try_join};
+use futures::{FutureExt, stream, try_join};
 use parking_lot::Mutex;
 use shardgate_protocol::{Code, Document, Error, Id, Key, KeyRange, Result};
 use tokio::sync::mpsc;
@@ -16,8 +17,6 @@ use super::side::Side;
 use super::write::Collision;
 use crate::status::{Listed, Progress};
 
-/// Inserts in flight at once, so that one is applied while another waits for the journal.
-const INSERTS_AT_ONCE: usize = 2;
 /// What a comparison may remember before it mends what it has found.
 const DIFF_BYTES: usize = 32 << 20;
 const MEND_BYTES: usize = 8 << 20;
@@ -73,18 +72,16 @@ impl Pair {
             Ok((range.max.clone(), cutter))
         };
         let collided = Mutex::new(Vec::new());
-        let insert = |batch: Vec<Document>| {
+        let insert = |recipient: Arc<Side>, batch: Vec<Document>| {
             let collided = &collided;
             async move {
-                let refused = self.put(&range.min, &batch).await?;
+                let refused = self.put(&recipient, &range.min, &batch).await?;
                 collided.lock().extend(refused.iter().map(|collision| id_of(collision.document.doc())));
                 Ok(())
             }
         };
-        // An unsplittable collection keeps its natural order.
-        let at_once = if self.donor.index.is_some() { INSERTS_AT_ONCE } else { 1 };
         let scanned = stream::poll_fn(|task| scanned.poll_recv(task).map(|batch| batch.map(Ok)));
-        let inserts = scanned.try_for_each_concurrent(at_once, insert).boxed();
+        let inserts = self.recipient.write_each(scanned, insert).boxed();
         let ((max, Cutter { documents, bytes, .. }), ()) = try_join!(read, inserts)?;
         Ok(Cut {
             slice: KeyRange { min: range.min.clone(), max },
@@ -148,7 +145,9 @@ impl Pair {
         }
         self.remove(slice, &stale).await?;
         while !refill(&mut donor, &mut wanted).await? {
-            if let Some(collision) = self.put(&slice.min, &Vec::from_iter(wanted.drain(..))).await?.pop() {
+            if let Some(collision) =
+                self.put(&self.recipient, &slice.min, &Vec::from_iter(wanted.drain(..))).await?.pop()
+            {
                 return Err(Error::new(Code::WRITE_CONFLICT, collision.error.message));
             }
         }
@@ -171,14 +170,14 @@ impl Pair {
             missing.retain(|document| !same.contains(document));
             stale.retain(|document| !same.contains(document));
             self.remove(slice, &stale).await?;
-            collisions.extend(self.put(&slice.min, &missing).await?);
+            collisions.extend(self.put(&self.recipient, &slice.min, &missing).await?);
         }
         Ok(collisions)
     }
 
-    async fn put(&self, slice_min: &Key, documents: &[Document]) -> Result<Vec<Collision>> {
+    async fn put(&self, recipient: &Side, slice_min: &Key, documents: &[Document]) -> Result<Vec<Collision>> {
         self.vouch(slice_min, documents, &[]).await?;
-        let collisions = self.recipient.insert(documents, false).await?;
+        let collisions = recipient.insert(documents, false).await?;
         let refused: Vec<Document> = collisions.iter().map(|collision| collision.document.clone()).collect();
         self.vouch(slice_min, &[], &refused).await.map(|()| collisions)
     }

@@ -1,6 +1,6 @@
 //! Keeps a move under its cap, and out of the way of clients.
 //!
-//! Replication needs no rule here: every write waits for a majority, so lag slows a move by itself.
+//! Replication needs no rule here: each batch waits for a majority to have the one before, so lag slows a move by itself.
 
 use std::time::Duration;
 

@@ -11,7 +11,7 @@ use shardgate_protocol::{
 use super::side::Side;
 
 const BATCH_BYTES: usize = 1 << 20;
-const BATCH_DOCUMENTS: usize = 4096;
+const BATCH_DOCUMENTS: usize = 1024;
 /// The size of the documents is not known before the first batch.
 const FIRST_BATCH_DOCUMENTS: usize = 128;
 

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use futures::{Stream, TryStreamExt, try_join};
 use shardgate_backend::records::{self, FORMAT};
 use shardgate_backend::{Login, Pin, Server, Shard};
 use shardgate_config_store::catalog::{Collection, Election, ShardName, TopologyChange};
@@ -36,6 +37,7 @@ impl Requests {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Side {
     pub name: ShardName,
     pub shard: Arc<Shard>,
@@ -49,7 +51,8 @@ pub(crate) struct Side {
     /// Clients may write here past the proxy.
     pub adopted: bool,
     /// The largest document read so far, from which batches are sized.
-    pub largest: AtomicUsize,
+    pub largest: Arc<AtomicUsize>,
+    write_concern: Document,
     uuid: Id,
     server: Arc<Server>,
     epoch: Epoch,
@@ -57,7 +60,7 @@ pub(crate) struct Side {
 }
 
 /// Changes with every restart and election.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Epoch {
     process: Document,
     election: Option<Election>,
@@ -110,7 +113,8 @@ impl Side {
                 .chain([options])
                 .any(|spec| spec.has("expireAfterSeconds")),
             adopted: cx.catalog().shard(name)?.adopted,
-            largest: AtomicUsize::new(0),
+            largest: Arc::default(),
+            write_concern: records::durable(),
             uuid,
             server,
             epoch,
@@ -145,13 +149,33 @@ impl Side {
     /// Makes the write durable on a majority. Its write errors are left to the caller.
     pub async fn write(&self, command: impl Into<Command>) -> Result<Document> {
         let mut command = command.into();
-        command.body = command.body.with("writeConcern", records::durable());
+        command.body = command.body.with("writeConcern", &self.write_concern);
         let pin: Pin = Arc::new(self.requests.0.token());
         let reply = run(&self.server, command, Some(&pin)).await?;
         if let Some(error) = reply.get_doc("writeConcernError") {
             return Err(Error::from_doc(error));
         }
         Ok(reply)
+    }
+
+    /// Writes each of `batches` through the side that `write` is given. Only a [`Side::confirm`] afterwards
+    /// shows that all are durable.
+    ///
+    /// Two writers in one collection would fight over its pages. So there is one, which doesn't wait for
+    /// the journal or a majority, and beside each batch goes a seal that waits for the one before.
+    pub async fn write_each<F: Future<Output = Result<()>>>(
+        &self,
+        mut batches: impl Stream<Item = Result<Vec<Document>>> + Unpin,
+        write: impl Fn(Arc<Side>, Vec<Document>) -> F,
+    ) -> Result<()> {
+        let hasty = Arc::new(Side { write_concern: doc! { "w" => 1 }, ..self.clone() });
+        let (mut next, mut has_written) = (batches.try_next().await?, false);
+        let seal_if = async |wanted| if wanted { self.seal().await } else { Ok(()) };
+        while let Some(batch) = next {
+            (next, ..) = try_join!(batches.try_next(), write(hasty.clone(), batch), seal_if(has_written))?;
+            has_written = true;
+        }
+        seal_if(has_written).await
     }
 
     /// Makes durable whatever has been read here. Only the one true primary can.

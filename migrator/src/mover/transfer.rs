@@ -26,8 +26,8 @@ use crate::status::{Listed, Progress};
 
 /// A slice that a hold has time to compare in full.
 const SMALL_SLICE: Limit = Limit { bytes: 2 << 20, documents: 8_000 };
-/// While notes are enough, larger slices need fewer holds.
-const LARGE_SLICE: Limit = Limit { bytes: 16 << 20, documents: 64_000 };
+/// While notes are enough, larger slices need fewer holds. But no copying overlaps the last one's clean-up.
+const LARGE_SLICE: Limit = Limit { bytes: 8 << 20, documents: 32_000 };
 /// Notes that a hold mends in a few milliseconds.
 const FEW_NOTES: usize = 64;
 /// Beyond this many, looking keys up costs more than a full comparison.

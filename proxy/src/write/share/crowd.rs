@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use shardgate_config_store::catalog::ShardName;
 
 /// With fewer at once, their claims and their shared command cost more than a command each.
-const CROWD: usize = 8;
+const CROWD: usize = 12;
 /// Clients that are answered together are all away for a moment.
 const LINGERS: Duration = Duration::from_secs(1);
 
