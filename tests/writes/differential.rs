@@ -71,6 +71,13 @@ async fn unique_indexes_off_the_key() {
     }
 }
 
+#[tokio::test]
+async fn ids_that_are_unique_across_shards() {
+    let table = Table { unique_ids: true, ..Table::unsharded(replica_sets().await) };
+    table.shard(doc! { "k": 1 }, &mixed_bounds("k")).await;
+    run(&table, doc! { "k": 1 }).await;
+}
+
 fn mixed_bounds(path: &str) -> Vec<Document> {
     [Bson::from(2), "B".into(), "b".into(), doc! { "x": "a" }.into()].map(|bound| doc! { path: bound }).into()
 }

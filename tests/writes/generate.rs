@@ -61,8 +61,9 @@ impl Generator {
     }
 
     pub fn command(&mut self) -> Document {
-        match self.rng.random_range(0..20) {
+        match self.rng.random_range(0..23) {
             0..=2 => self.inserts(),
+            20.. => self.run_by_id(),
             3..=7 => self.batch("update", "updates", Generator::update),
             8 => self.batch("delete", "deletes", Generator::delete),
             9..=11 => self.find_and_modify(),
@@ -209,6 +210,11 @@ impl Generator {
         }
     }
 
+    /// It always differs: whether an equal one modifies a document depends on the order of an upsert's fields.
+    fn replacement(&mut self, document: Document) -> Bson {
+        with(document, doc! { "n": self.rng.random_range(-1_000_000_000..0) }).into()
+    }
+
     fn key_change(&mut self) -> Bson {
         let Some(path) = self.paths.choose(&mut self.rng).cloned() else { return self.harmless_change() };
         match self.rng.random_range(0..5) {
@@ -228,7 +234,7 @@ impl Generator {
         let names = doc! { "_id": document.get("_id"), "u": document.get("u") };
         let change = match self.rng.random_range(0..10) {
             0 => with(names.clone(), self.body()).into(),
-            1 => with(document, doc! { "n": -1 }).into(),
+            1 => self.replacement(document),
             2 | 3 => self.key_change(),
             4 if !upsert => {
                 filter.insert("tags", 2);
@@ -257,6 +263,30 @@ impl Generator {
         // A later upsert could meet the `_id` of a document whose key an earlier statement has changed.
         let alone = statements.iter().skip(1).any(|statement| statement.get_bool("upsert").unwrap_or(false));
         let statements = if alone { &statements[statements.len() - 1..] } else { &statements };
+        doc! { name: "c", list: statements, "ordered": self.chance(2) }
+    }
+
+    /// What a driver's `bulkWrite` of whole documents, or of changes to them, sends.
+    fn run_by_id(&mut self) -> Document {
+        let deletes = self.chance(5);
+        let statement = |_| {
+            let existing = self.existing().filter(|_| !self.chance(4));
+            let document = existing.unwrap_or_else(|| self.document());
+            let names = doc! { "_id": document.get("_id"), "u": document.get("u") };
+            let changed = with(document, doc! { "n": self.rng.random_range(0..3) });
+            let change = match self.rng.random_range(0..20) {
+                _ if deletes => return doc! { "q": names, "limit": 1 },
+                0 => self.key_change(),
+                1 => bson!({ "$push": { "u": 1 } }),
+                2..7 => self.replacement(changed),
+                7..11 => bson!({ "$set": changed }),
+                11..13 => bson!({ "$setOnInsert": changed }),
+                _ => self.harmless_change(),
+            };
+            doc! { "q": names, "u": change, "upsert": self.chance(2) }
+        };
+        let statements: Vec<_> = (0..if deletes { 4 } else { 12 }).map(statement).collect();
+        let (name, list) = if deletes { ("delete", "deletes") } else { ("update", "updates") };
         doc! { name: "c", list: statements, "ordered": self.chance(2) }
     }
 

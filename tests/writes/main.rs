@@ -1,6 +1,7 @@
 //! Writes through the proxy, held against one plain `mongod`.
 
 mod batches;
+mod by_id;
 mod differential;
 mod faults;
 mod generate;

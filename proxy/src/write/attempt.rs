@@ -167,23 +167,25 @@ impl Attempt<'_> {
         let refused = Outcome { began: true, ..Outcome::failed(self.index, refusal) };
         Ok(Err(match before {
             _ if !checked.missed() => Step::Done(checked),
+            // Under a key that another write has just given it, the document is its own duplicate.
+            Some(before) if !self.still_finds(before).await? => Step::Raced,
             Some(_) => Step::Done(refused),
             None => Step::Collided(refused),
         }))
     }
 
-    /// Takes the session's claim at the home of the statement: the owner of the least key that it can
-    /// match, which is where a resend will look. If another send has it, returns that one's result.
+    async fn still_finds(&self, before: &Document) -> Result<bool> {
+        let Attempt { write, statement, ticket, reach, .. } = self;
+        let same = statement.for_one(unchanged(before.doc()).doc());
+        let same = Statement::parse(statement.op, same.doc())?;
+        Ok(locate::first(*write, ticket, &reach.targets, &same, false).await?.is_some())
+    }
+
+    /// Takes the session's claim at the statement's home. If another send has it, returns that one's result.
     async fn claim(&self, lasting: bool) -> Result<Option<Outcome>> {
         let Attempt { write, ticket, collection, reach, .. } = self;
         let Some(retry) = write.retry else { return Ok(None) };
-        let least = collection.key.whole_range().min;
-        let least =
-            reach.keys.intervals().first().map_or(least.order(), |first| least.order().max(&first.low));
-        match retry
-            .claim_for_itself(write.request, ticket, &collection.chunks.find(least).owner, lasting)
-            .await
-        {
+        match retry.claim_for_itself(write.request, ticket, reach.home(collection), lasting).await {
             Err(error) if retry.is_resend() => {
                 let shards = ticket.catalog().shards.keys().cloned().collect();
                 retry::probe_all(*write, ticket, shards, self.index)

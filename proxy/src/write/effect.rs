@@ -18,6 +18,21 @@ impl<'a> Pinned<'a> {
         (only.is_prefix() && only.low == order).then_some(Pinned(values))
     }
 
+    /// The key that `update` spells out in full, and the fields among which it stands.
+    pub fn spelled(update: Update<'a>, pattern: &KeyPattern) -> Option<(Doc<'a>, Pinned<'a>)> {
+        let within = |fields: Doc<'a>| {
+            let values = pattern.fields().iter().map(|field| fields.get_path(&field.path));
+            Some((fields, Pinned(values.collect::<Option<_>>()?)))
+        };
+        match update {
+            Update::Replacement(document) => within(document),
+            Update::Operators(all) => {
+                ["$set", "$setOnInsert"].iter().find_map(|name| within(all.get_doc(name)?))
+            }
+            Update::Pipeline(_) => None,
+        }
+    }
+
     pub fn key(&self, pattern: &KeyPattern) -> Key {
         let mut key = Builder::new();
         for (field, value) in pattern.fields().iter().zip(&self.0) {

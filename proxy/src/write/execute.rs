@@ -6,6 +6,7 @@ use futures::future::join_all;
 use shardgate_config_store::catalog::Catalog;
 use shardgate_protocol::{Code, Error, Result};
 
+use super::by_id::Runs;
 use super::collision::{self, Patience};
 use super::outcome::Outcome;
 use super::plan::{self, Next, Segment, Wave};
@@ -19,7 +20,7 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
     let mut run = Run { write, total: Outcome::default() };
     let mut pending: Vec<usize> = (0..write.batch.statements.len()).collect();
     let mut done = 0;
-    let mut patience = Patience::default();
+    let (mut patience, mut runs) = (Patience::default(), Runs::default());
     // Where terms are claimed, a segment may be cut short, and the rest was planned in vain.
     let (mut window, mut claims) = (usize::MAX, Wait::default());
     while done < pending.len() && !run.has_stopped() {
@@ -61,12 +62,17 @@ pub(super) async fn run(write: Write<'_>) -> Result<Outcome> {
             }
             Next::Send(_) | Next::Stepwise => {
                 drop(ticket);
-                done += 1;
-                match Box::pin(stepwise::run(write, first)).await {
-                    Ok(outcome) => run.total.add(outcome),
-                    Err(error) => run.fail([first], error)?,
-                }
-                continue;
+                let Some((ticket, segment)) = Box::pin(runs.next(write, rest)).await else {
+                    done += 1;
+                    match Box::pin(stepwise::run(write, first)).await {
+                        Ok(outcome) => run.total.add(outcome),
+                        Err(error) => run.fail([first], error)?,
+                    }
+                    continue;
+                };
+                let covered = &rest[..segment.length];
+                done += covered.len();
+                Box::pin(run.send(ticket, segment, covered)).await?
             }
             Next::Wait => {
                 drop(ticket);

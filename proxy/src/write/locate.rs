@@ -2,7 +2,8 @@
 
 use futures::future::try_join_all;
 use shardgate_config_store::catalog::Collection;
-use shardgate_protocol::{Array, Builder, Doc, Document, Kind, Result, doc};
+use shardgate_protocol::index::root;
+use shardgate_protocol::{Array, Builder, Doc, Document, Kind, Result, Value, doc};
 
 use super::statement::{Statement, same_id};
 use super::{Write, effect};
@@ -69,10 +70,7 @@ pub(super) async fn all(
         doc! { "key" => fields.clone().map(|field| format!("${}", field.path)).collect::<Array>() };
     let mut filters = Vec::new();
     for target in targets {
-        let command = find(write, target, statement).put("projection", &projection).finish();
-        for found in
-            cursor::collect(cursor::open(write.request, ticket, &target.shard, command).await?).await?
-        {
+        for found in read(write, ticket, target, find(write, target, statement), &projection).await? {
             let mut filter = same_id(found.doc()).without(&[]);
             for (field, value) in fields.clone().zip(found.get_array("key").unwrap_or_default().values()) {
                 filter.put(&field.path, (value.kind() != Kind::Undefined).then(|| doc! { "$eq" => value }));
@@ -91,26 +89,53 @@ pub(super) async fn keys(
     targets: &[Target],
     statement: &Statement<'_>,
 ) -> Result<Vec<Document>> {
-    let mut projection = Document::default();
-    for field in collection.key.fields() {
-        projection = projection.with(shardgate_protocol::index::root(&field.path), 1);
-    }
-    let mut found = Vec::new();
+    let (mut found, projection) = (Vec::new(), key_fields(collection));
     for target in targets {
-        let command = find(write, target, statement).put("projection", &projection).finish();
-        found.extend(
-            cursor::collect(cursor::open(write.request, ticket, &target.shard, command).await?).await?,
-        );
+        found.extend(read(write, ticket, target, find(write, target, statement), &projection).await?);
     }
     Ok(found)
 }
 
+/// The same, of the documents on one shard that have these `_id`s.
+pub(super) async fn ids(
+    write: Write<'_>,
+    ticket: &Ticket,
+    collection: &Collection,
+    target: &Target,
+    ids: &[Value<'_>],
+) -> Result<Vec<Document>> {
+    let mut find = find_matching(write, target, doc! { "_id" => doc! { "$in" => ids } }.doc());
+    find.put("batchSize", ids.len() + 1);
+    read(write, ticket, target, find, &key_fields(collection)).await
+}
+
+fn key_fields(collection: &Collection) -> Document {
+    let roots = collection.key.fields().iter().map(|field| root(&field.path));
+    roots.fold(Document::default(), |projection, root| projection.with(root, 1))
+}
+
+async fn read(
+    write: Write<'_>,
+    ticket: &Ticket,
+    target: &Target,
+    mut find: Builder,
+    projection: &Document,
+) -> Result<Vec<Document>> {
+    let find = find.put("projection", projection).finish();
+    cursor::collect(cursor::open(write.request, ticket, &target.shard, find).await?).await
+}
+
 fn find(write: Write<'_>, target: &Target, statement: &Statement<'_>) -> Builder {
+    let mut find = find_matching(write, target, statement.filter);
+    find.put("collation", statement.collation).put("hint", statement.fields.get("hint"));
+    find.put("let", write.batch.variables());
+    find
+}
+
+fn find_matching(write: Write<'_>, target: &Target, filter: Doc<'_>) -> Builder {
     let namespace = &write.batch.namespace;
     let mut find = Builder::new();
-    find.put("find", namespace.collection()).put("filter", target.filter(statement.filter));
-    find.put("collation", statement.collation).put("hint", statement.fields.get("hint"));
-    find.put("let", write.batch.variables()).put("$db", namespace.db());
+    find.put("find", namespace.collection()).put("filter", target.filter(filter)).put("$db", namespace.db());
     // The cluster's default might be `majority`, which could miss what a write has to see.
     find.put("readConcern", doc! { "level" => "local" });
     find

@@ -2,11 +2,13 @@
 //!
 //! A command is read as a [`Batch`] of statements. `plan` cuts it into waves that shards can take as
 //! they are, and `execute` sends those through `deliver`. A statement whose document must be found or
-//! computed first goes through `stepwise`. `retry` sees to it that a resent statement doesn't run again.
+//! computed first goes through `stepwise`, unless `by_id` can find the documents of many at once.
+//! `retry` sees to it that a resent statement doesn't run again.
 
 mod attempt;
 mod batch;
 mod bulk;
+mod by_id;
 mod collision;
 mod deliver;
 mod effect;

@@ -110,7 +110,7 @@ pub(super) fn next(
             None => segment.length += 1,
         }
         let stops = batch.ordered && !segment.refused.is_empty();
-        if stops || segment.bytes > MAX_BYTES || segment.waves.len() >= MAX_WAVES {
+        if stops || segment.is_full() {
             break;
         }
     }
@@ -119,6 +119,10 @@ pub(super) fn next(
 }
 
 impl Segment {
+    pub fn is_full(&self) -> bool {
+        self.bytes > MAX_BYTES || self.waves.len() >= MAX_WAVES
+    }
+
     fn refuse(&mut self, index: usize, error: Error) -> Option<Next> {
         self.refused.push((index, error));
         None
@@ -156,7 +160,7 @@ impl Segment {
     }
 
     /// In an ordered batch, a statement that goes `alone` to its shard may follow others only there.
-    fn add(&mut self, batch: &Batch, index: usize, shard: &ShardName, statement: Document, alone: bool) {
+    pub fn add(&mut self, batch: &Batch, index: usize, shard: &ShardName, statement: Document, alone: bool) {
         let follows = |wave: &Wave| matches!(&wave[..], [(only, _)] if only == shard);
         if self.waves.last().is_none_or(|wave| batch.ordered && alone && !follows(wave)) {
             self.waves.push(Wave::new());
@@ -181,13 +185,21 @@ impl<'a> Reach<'a> {
         Ok(Reach { keys, targets: route.targets, pinned, changes_key, changes_terms })
     }
 
+    /// The owner of the least key that it can match, which is where a resend looks for the session's claim.
+    pub fn home<'c>(&self, collection: &'c Collection) -> &'c ShardName {
+        let least = collection.key.whole_range().min;
+        let least =
+            self.keys.intervals().first().map_or(least.order(), |first| least.order().max(&first.low));
+        &collection.chunks.find(least).owner
+    }
+
     /// Whether the new document must be known before it is written.
     pub fn needs_preview(&self) -> bool {
         self.changes_key || self.changes_terms
     }
 
     /// Whether its targets can run the statement as it is, but for their hidden ranges.
-    fn is_direct(&self, collection: &Collection, statement: &Statement<'_>) -> bool {
+    pub fn is_direct(&self, collection: &Collection, statement: &Statement<'_>) -> bool {
         let hidden = self.targets.iter().any(|target| target.hidden.is_some());
         // Where the key isn't `_id`, an upsert's `_id` may be that of a copy in any hidden range.
         let is_clear = || {

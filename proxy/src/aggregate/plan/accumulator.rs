@@ -78,9 +78,7 @@ impl Accumulators {
                 doc! { operator => self.gather(operator, input) }
             }
             ("$push" | "$concatArrays", None) => self.gather_items(operator, input, "$concatArrays"),
-            ("$first" | "$last", Some(sort)) if is_rankable(sort) => {
-                self.ranked(operator, candidate(input, sort), sort, None, operator == "$first")
-            }
+            ("$first" | "$last", Some(sort)) if is_rankable(sort) => self.outermost(operator, input, sort),
             ("$firstN" | "$lastN", Some(sort)) if is_rankable(sort) => {
                 let partial = options.with("input", candidate(options.get("input")?, sort));
                 self.ranked(operator, partial, sort, Some(constant_n(options)?), operator == "$firstN")
@@ -182,6 +180,21 @@ impl Accumulators {
         let variance = doc! { "$divide" => [squares, doc! { "$subtract" => array![all, lost] }] };
         let result = doc! { "vars" => doc! { "mean" => whole_mean }, "in" => doc! { "$sqrt" => variance } };
         cond(doc! { "$gt" => array![all, lost] }, doc! { "$let" => result }, Value::NULL)
+    }
+
+    /// `$first` or `$last` of sorted input. A [`candidate`] would do, but costs a shard an object for each document.
+    fn outermost(&mut self, operator: &str, input: Value<'_>, sort: Doc<'_>) -> Document {
+        let (pick, best) = if operator == "$first" { ("$top", -1) } else { ("$bottom", 1) };
+        let mut by = Builder::new();
+        // Rows that stand for other accumulators' items lack this, and must lose.
+        by.put(self.partial_field(operator, true), best);
+        for part in sort {
+            by.put(self.partial_field(operator, format!("${}", part.key())), part.value);
+        }
+        let field = self.partial_field(operator, input);
+        let output = [format!("${field}")];
+        self.merging.put(&field, doc! { pick => doc! { "sortBy" => by.finish(), "output" => output } });
+        doc! { "$first" => format!("${field}") }
     }
 
     /// Picks the first or last `n` of the shards' [`candidate`]s by `sort`, or just one.
