@@ -22,11 +22,18 @@ pub struct Data {
     /// Their `_id`s count from 0.
     pub documents: i64,
     pub bytes: usize,
-    /// Whether the shard key, `_id`, is hashed.
-    pub hashed: bool,
+    pub key: Key,
     pub index: Index,
     /// Chunks beyond one for each shard.
     pub chunks: usize,
+}
+
+/// The shard key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Key {
+    Id,
+    HashedId,
+    HashedEmail,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,8 +55,8 @@ impl Data {
 
     /// The same for all workloads that can share the collection.
     pub fn name(&self) -> String {
-        let Data { documents, bytes, hashed, index, chunks } = self;
-        format!("{documents}x{bytes}_{hashed}_{index:?}_{chunks}")
+        let Data { documents, bytes, key, index, chunks } = self;
+        format!("{documents}x{bytes}_{key:?}_{index:?}_{chunks}")
     }
 
     pub fn document(&self, id: i64) -> Document {
@@ -103,14 +110,14 @@ impl Data {
 
     async fn shard(&self, namespace: &str, shards: usize, session: &mut Session) -> Result<()> {
         session.admin(doc! { "enableSharding" => DB, "primaryShard" => "s0" }).await?;
-        let key = if self.hashed {
-            doc! { "_id" => "hashed" }
-        } else {
-            doc! { "_id" => 1 }
+        let key = match self.key {
+            Key::Id => doc! { "_id" => 1 },
+            Key::HashedId => doc! { "_id" => "hashed" },
+            Key::HashedEmail => doc! { "email" => "hashed" },
         };
         session.admin(doc! { "shardCollection" => namespace, "key" => key }).await?;
         let span = if self.documents == 0 { INSERT_SPAN } else { self.documents };
-        for shard in (1..shards as i64).filter(|_| !self.hashed) {
+        for shard in (1..shards as i64).filter(|_| self.key == Key::Id) {
             let from = doc! { "_id" => span * shard / shards as i64 };
             session.admin(doc! { "split" => namespace, "middle" => from }).await?;
             session.admin(move_chunk(namespace, &from, shard)).await?;

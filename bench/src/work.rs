@@ -18,10 +18,14 @@ pub enum Work {
     Login,
     /// This many documents, in order.
     Insert(i64),
-    Update,
+    /// This many documents, in any order.
+    Load(i64),
+    /// This many documents, each by a statement of its own.
+    Update(i64),
     Scatter,
     Top,
     Group,
+    Window,
     Lookup,
     Scan,
     /// Updates, while the whole collection moves to another shard.
@@ -30,7 +34,7 @@ pub enum Work {
 
 impl Work {
     pub fn writes(self) -> bool {
-        matches!(self, Work::Insert(_) | Work::Update | Work::Move)
+        matches!(self, Work::Insert(_) | Work::Load(_) | Work::Update(_) | Work::Move)
     }
 }
 
@@ -54,10 +58,13 @@ impl Job {
                 self.find_one(session, any_id(1), |id| doc! { "_id" => id }).await
             }
             Work::Scatter => self.find_one(session, any_id(1), |id| doc! { "email" => email(id) }).await,
-            Work::Insert(count) => self.insert(session, count).await,
-            Work::Update | Work::Move => self.increment(session, any_id(1)).await,
+            Work::Insert(count) => self.insert(session, count, true).await,
+            Work::Load(count) => self.insert(session, count, false).await,
+            Work::Update(count) => self.increment(session, any_id(count), count).await,
+            Work::Move => self.increment(session, any_id(1), 1).await,
             Work::Top => self.top(session, any_id(20), 20).await,
             Work::Group => self.group(session).await,
+            Work::Window => self.window(session).await,
             Work::Lookup => self.lookup(session, any_id(50), 50).await,
             Work::Scan => self.scan(session).await,
         }
@@ -73,7 +80,7 @@ impl Job {
         };
         session.read(self.aggregate(&[doc! { "$group" => totals }]), note).await?;
         let expected = match self.work {
-            Work::Insert(_) => (self.written.get(), 0),
+            Work::Insert(_) | Work::Load(_) => (self.written.get(), 0),
             _ => (self.data.documents, self.written.get()),
         };
         ensure!(found == expected, "documents and increments are {found:?}, not {expected:?}");
@@ -87,18 +94,23 @@ impl Job {
         same("documents", session.read(find, check).await?, 1)
     }
 
-    async fn insert(&self, session: &mut Session, count: i64) -> Result<()> {
+    async fn insert(&self, session: &mut Session, count: i64, ordered: bool) -> Result<()> {
         let first = self.written.replace(self.written.get() + count);
         let documents = (first..first + count).map(|at| self.data.document(inserted_id(at))).collect();
-        let insert = doc! { "insert" => self.collection, "ordered" => true };
+        let insert = doc! { "insert" => self.collection, "ordered" => ordered };
         same("inserted", session.write(insert, "documents", documents).await?, count)
     }
 
-    async fn increment(&self, session: &mut Session, id: i64) -> Result<()> {
-        self.written.set(self.written.get() + 1);
-        let statement = doc! { "q" => doc! { "_id" => id }, "u" => doc! { "$inc" => doc! { "n" => 1 } } };
-        let update = doc! { "update" => self.collection, "ordered" => true };
-        same("matched", session.write(update, "updates", vec![statement]).await?, 1)
+    async fn increment(&self, session: &mut Session, from: i64, count: i64) -> Result<()> {
+        self.written.set(self.written.get() + count);
+        let statement =
+            |id| doc! { "q" => doc! { "_id" => id }, "u" => doc! { "$inc" => doc! { "n" => 1 } } };
+        let update = doc! { "update" => self.collection, "ordered" => count == 1 };
+        same(
+            "matched",
+            session.write(update, "updates", (from..from + count).map(statement).collect()).await?,
+            count,
+        )
     }
 
     async fn top(&self, session: &mut Session, from: i64, count: i64) -> Result<()> {
@@ -121,6 +133,18 @@ impl Job {
         let count = |group: Doc<'_>| number(group, "n").map(|n| counted += n);
         same("groups", session.read(self.aggregate(&[doc! { "$group" => group }]), count).await?, GROUPS)?;
         same("documents", counted, self.data.documents)
+    }
+
+    async fn window(&self, session: &mut Session) -> Result<()> {
+        let tenth = self.data.documents / 10;
+        let rank = doc! { "sortBy" => doc! { "score" => 1 }, "output" => doc! { "rank" => doc! { "$rank" => doc! {} } } };
+        let pipeline = [
+            doc! { "$match" => doc! { "score" => doc! { "$lt" => tenth } } },
+            doc! { "$setWindowFields" => rank },
+            doc! { "$match" => doc! { "rank" => tenth } },
+        ];
+        let check = |last: Doc<'_>| same("score", number(last, "score")?, tenth - 1);
+        same("documents", session.read(self.aggregate(&pipeline), check).await?, 1)
     }
 
     async fn lookup(&self, session: &mut Session, from: i64, count: i64) -> Result<()> {

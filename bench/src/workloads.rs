@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use crate::data::{Data, Index};
+use crate::data::{Data, Index, Key};
 use crate::servers::{Servers, Setup, Side, Target};
 use crate::work::Work;
 
@@ -32,7 +32,7 @@ const PLAIN: Setup = Setup { secure: false, shards: 2, standalone: false };
 const SECURE: Setup = Setup { secure: true, ..PLAIN };
 const EIGHT: Setup = Setup { shards: 8, ..PLAIN };
 
-const SMALL: Data = Data { documents: 50_000, bytes: 250, hashed: false, index: Index::None, chunks: 0 };
+const SMALL: Data = Data { documents: 50_000, bytes: 250, key: Key::Id, index: Index::None, chunks: 0 };
 const INDEXED: Data = Data { index: Index::Local, ..SMALL };
 const LARGE: Data = Data { documents: 100, bytes: 1_000_000, ..SMALL };
 const EMPTY: Data = Data { documents: 0, ..SMALL };
@@ -41,14 +41,18 @@ const EMPTY: Data = Data { documents: 0, ..SMALL };
 pub const WORKLOADS: &[Workload] = &[
     row("read-1",        Work::Read,         1,  INDEXED, "Point read, 1 connection"),
     row("read",          Work::Read,         64, INDEXED, "Point read, 64 connections"),
-    row("read-hashed",   Work::Read,         64, Data { hashed: true, ..SMALL }, "Point read, hashed key"),
+    row("read-hashed",   Work::Read,         64, Data { key: Key::HashedId, ..SMALL }, "Point read, hashed key"),
     row("insert-1",      Work::Insert(1),    1,  EMPTY,   "Single insert, 1 connection"),
     row("insert",        Work::Insert(1),    64, EMPTY,   "Single insert, 64 connections"),
-    row("update",        Work::Update,       64, SMALL,   "$inc by _id"),
+    row("update",        Work::Update(1),    64, SMALL,   "$inc by _id"),
     row("batch",         Work::Insert(1000), 2,  EMPTY,   "Ordered insert of 1,000"),
+    row("load",          Work::Load(1000),   2,  EMPTY,   "Unordered insert of 1,000"),
+    row("load-by-email", Work::Load(1000),   2,  Data { key: Key::HashedEmail, ..EMPTY }, "The same, where _id is not the key"),
+    row("bulk-update",   Work::Update(100),  2,  Data { key: Key::HashedEmail, ..SMALL }, "100 $inc by _id, which is not the key"),
     row("scatter",       Work::Scatter,      64, INDEXED, "Read by another index"),
     row("top-20",        Work::Top,          16, INDEXED, "Sort and limit 20"),
     row("group",         Work::Group,        2,  INDEXED, "$group of a collection"),
+    row("window",        Work::Window,       2,  INDEXED, "$setWindowFields over a tenth of a collection"),
     row("lookup",        Work::Lookup,       4,  INDEXED, "$lookup for 50 documents"),
     row("scan",          Work::Scan,         2,  INDEXED, "Scan of a collection"),
     row("read-large",    Work::Read,         4,  LARGE,   "Point read, 1 MB"),
