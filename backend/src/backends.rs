@@ -86,6 +86,7 @@ impl Backends {
         cached().unwrap_or_else(|| {
             let shard = Shard::start(&self.0.member, Some(name), uri);
             let mut shards = BTreeMap::clone(&self.0.shards.load());
+            shard.require_election(shards.get(name).and_then(|earlier| earlier.required_election()));
             shards.insert(name.into(), Arc::clone(&shard));
             self.0.shards.store(shards.into());
             shard

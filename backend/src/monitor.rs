@@ -111,6 +111,10 @@ impl Site {
         self.edit(&server.target, |topology| topology.observe(server.address(), description));
     }
 
+    pub fn required_election(&self) -> Option<[u8; 12]> {
+        self.topology.lock().least_election
+    }
+
     pub fn require_election(self: &Arc<Self>, least: Option<[u8; 12]>) {
         let mut topology = self.topology.lock();
         topology.least_election = least;

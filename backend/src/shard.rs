@@ -46,6 +46,10 @@ impl Shard {
         self.site.require_election(least);
     }
 
+    pub(crate) fn required_election(&self) -> Option<[u8; 12]> {
+        self.site.required_election()
+    }
+
     pub async fn primary(&self) -> Result<Arc<Server>> {
         self.select(&ReadPreference::PRIMARY).await
     }

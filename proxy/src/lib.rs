@@ -144,6 +144,11 @@ struct Proxy {
 impl Proxy {
     fn shard(&self, catalog: &Catalog, name: &ShardName) -> Result<Arc<Shard>> {
         self.unvetted.check(name)?;
+        self.unvetted_shard(catalog, name)
+    }
+
+    /// For a question whose answer doesn't depend on which data the shard owns.
+    fn unvetted_shard(&self, catalog: &Catalog, name: &ShardName) -> Result<Arc<Shard>> {
         Ok(self.backends.shard(name.as_str(), &catalog.shard(name)?.uri))
     }
 

@@ -67,9 +67,8 @@ async fn vet_later(proxy: Arc<Proxy>, shard: ShardName) {
 /// How many holds had been placed at the shard's latest commit, or 0 if the catalog has that commit.
 async fn latest_commit(proxy: &Proxy, shard: &ShardName) -> Result<u64> {
     let catalog = proxy.gate.catalog();
-    let backend = proxy.backends.shard(shard.as_str(), &catalog.shard(shard)?.uri);
-    let commits = decision::commits_after(&backend, catalog.cluster, catalog.marks.holds_placed).await?;
-    Ok(commits.iter().filter_map(|commit| commit.details.get_i64("sequence")).max().unwrap_or(0) as u64)
+    let backend = proxy.unvetted_shard(&catalog, shard)?;
+    decision::latest_commit(&backend, catalog.cluster, catalog.marks.holds_placed).await
 }
 
 async fn until_current(proxy: &Proxy, holds_placed: u64) {

@@ -131,3 +131,22 @@ async fn client_source_restrictions_of_users_and_roles_hold() {
         assert_eq!(refused.code, Code::AUTHENTICATION_FAILED);
     }
 }
+
+#[tokio::test]
+async fn a_proxy_that_starts_while_a_shard_is_down_lets_users_in() {
+    let cluster = shardgate_testkit::cluster!().auth().separate(1, 1, 1).start().await;
+    cluster.shards[0].servers[0].kill();
+    let proxy = cluster.start_member("proxy").await;
+    assert_eq!(
+        proxy
+            .raw()
+            .await
+            .ok("admin", doc! { "listShards" => 1 })
+            .await
+            .get_array("shards")
+            .unwrap()
+            .docs()
+            .count(),
+        2
+    );
+}

@@ -35,12 +35,30 @@ pub async fn exists(shard: &Shard, attempt: Id) -> Result<bool> {
 
 /// The commits that `cluster` made after it had placed more than `holds_placed` holds.
 pub async fn commits_after(shard: &Shard, cluster: Id, holds_placed: u64) -> Result<Vec<Record>> {
-    let filter = doc! {
+    find(shard, later_commits(cluster, holds_placed)).await
+}
+
+/// The count of holds in the last of the [`commits_after`], or 0. It needs no majority, so that record may
+/// not be durable.
+pub async fn latest_commit(shard: &Shard, cluster: Id, holds_placed: u64) -> Result<u64> {
+    let command = doc! {
+        "find" => COLLECTION,
+        "filter" => later_commits(cluster, holds_placed),
+        "sort" => doc! { "details.sequence" => -1 },
+        "limit" => 1,
+        "readConcern" => doc! { "level" => "local" },
+        "$db" => INTERNAL_DB,
+    };
+    let record = cursor::first(&shard.run(command).await?).map(Record::parse).transpose()?;
+    Ok(record.and_then(|record| record.details.get_i64("sequence")).unwrap_or(0) as u64)
+}
+
+fn later_commits(cluster: Id, holds_placed: u64) -> Document {
+    doc! {
         "verdict" => Verdict::Commit.name(),
         "details.cluster" => cluster,
         "details.sequence" => doc! { "$gt" => holds_placed },
-    };
-    find(shard, filter).await
+    }
 }
 
 /// Keeps [`commits_after`] quick however many records there are. It works without this.

@@ -13,6 +13,9 @@ pub struct Marks {
     pub proxy_left_at: Version,
     /// Decision records carry this count, so a higher one on a shard shows that this catalog is old.
     pub holds_placed: u64,
+    /// The latest [format](super::FORMAT) whose additions are in use, or 0 for the first. Every member knows it.
+    #[serde(default)]
+    pub format: u32,
     /// Servers (`host:port`) that fencing doesn't wait for while they can't be reached.
     pub dead_servers: OrdSet<String>,
 }
@@ -38,7 +41,7 @@ pub struct Member {
 }
 
 impl Catalog {
-    /// False during an upgrade, when what came with `format` must not be used yet.
+    /// False during an upgrade, when a change that came with `format` would stop some member.
     pub fn all_members_know(&self, format: u32) -> bool {
         self.members.values().all(|member| member.format >= format)
     }
@@ -60,12 +63,25 @@ pub enum MemberChange {
     DeclareDead(String),
     /// A server that was declared dead has answered.
     Revive(String),
+    /// Raises [`Marks::format`]. Refused while a member doesn't know it.
+    UseFormat(u32),
 }
 
 impl MemberChange {
     pub(super) fn edit(&self, catalog: &mut Catalog) -> Result<()> {
         let conflict = |why: String| Err(Error::new(Code::CONFLICTING_OPERATION_IN_PROGRESS, why));
         match self {
+            MemberChange::Join(member) if member.format < catalog.marks.format => {
+                let message = format!(
+                    "the cluster uses format {}, which needs a later release of Shardgate",
+                    catalog.marks.format
+                );
+                return Err(Error::new(Code::ILLEGAL_OPERATION, message));
+            }
+            MemberChange::UseFormat(format) if !catalog.all_members_know(*format) => {
+                return conflict(format!("a member doesn't know format {format}"));
+            }
+            MemberChange::UseFormat(format) => catalog.marks.format = catalog.marks.format.max(*format),
             MemberChange::Join(member) => {
                 catalog.members.insert(member.id, member.clone().into());
             }
@@ -99,4 +115,26 @@ fn leave(catalog: &mut Catalog, id: &Id) {
         catalog.marks.proxy_left_at = catalog.version;
     }
     catalog.migrator.take_if(|active| active == id);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_format_is_used_once_all_members_know_it_and_then_no_other_joins() {
+        let member = |format| Member {
+            id: Id::random(),
+            role: Role::Proxy,
+            address: String::new(),
+            started: 0,
+            format,
+        };
+        let (old, upgrade) = (member(0), MemberChange::UseFormat(2).into());
+        let catalog = Catalog::default().apply(&MemberChange::Join(old.clone()).into()).unwrap();
+        assert!(catalog.apply(&upgrade).is_err());
+        let catalog = catalog.apply(&MemberChange::Leave(old.id).into()).unwrap().apply(&upgrade).unwrap();
+        assert!(catalog.apply(&MemberChange::Join(old).into()).unwrap_err().message.contains("format 2"));
+        assert_eq!(catalog.apply(&MemberChange::Join(member(2)).into()).unwrap().members.len(), 1);
+    }
 }

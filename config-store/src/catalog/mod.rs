@@ -38,7 +38,7 @@ pub type Version = u64;
 
 /// The version of everything stored: the log, snapshots, backups and the catalog's own types.
 ///
-/// Format 2 added [`Member::format`] and [`Shard::election`], which format 1 reads as their defaults.
+/// Format 2 added [`Marks::format`], [`Member::format`] and [`Shard::election`], which format 1 reads as their defaults.
 pub const FORMAT: u32 = 2;
 
 /// The most entries that `config.changelog` keeps.

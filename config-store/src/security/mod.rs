@@ -21,7 +21,8 @@ use crate::errors::invalid_options;
 use tls::Identity;
 
 const MAGIC: &[u8; 4] = b"SGCS";
-/// Nodes and members apply the same changes, so this goes up whenever applying one changes too.
+/// Nodes and members apply the same changes, so this goes up whenever applying one changes too,
+/// unless the difference waits for [`crate::catalog::Marks::format`].
 const PROTOCOL: u8 = 1;
 const KINDS: [&str; 3] = ["neither a key nor TLS", "a shared key", "mutual TLS"];
 

@@ -36,6 +36,8 @@ pub(super) struct Contents {
 }
 
 pub(super) enum Edit {
+    /// From now on the log may gain entries that an earlier release can't read.
+    Format,
     Identity(Identity),
     Vote(Vote),
     Append(Vec<Entry>),
@@ -72,11 +74,10 @@ impl Disk {
             Some(format) => file::check_format(format)?,
             None => {
                 let identity = Identity { id: rand::random(), peer_lists: Vec::new() };
+                facts.insert("format", &*encode(&FORMAT))?;
                 facts.insert("identity", &*encode(&identity))?;
             }
         }
-        // From here on the log may gain entries that an earlier release can't read.
-        facts.insert("format", &*encode(&FORMAT))?;
         let identity = fact(&facts, "identity")?.ok_or("the node's identity is missing")?;
         let mut contents =
             Contents { vote: fact(&facts, "vote")?, purged: fact(&facts, "purged")?, ..Contents::default() };
@@ -102,6 +103,7 @@ impl Disk {
         };
         for edit in edits {
             match edit {
+                Edit::Format => set("format", &encode(&FORMAT))?,
                 Edit::Identity(identity) => set("identity", &encode(identity))?,
                 Edit::Vote(vote) => set("vote", &encode(vote))?,
                 Edit::Append(appended) => {

@@ -20,7 +20,7 @@ pub(crate) use machine::Machine;
 use crate::errors::at_path;
 use crate::raft::Roster;
 use crate::state::State;
-use disk::{Contents, Disk};
+use disk::{Contents, Disk, Edit};
 
 const DATABASE: &str = "log.redb";
 const SNAPSHOT: &str = "snapshot";
@@ -39,6 +39,7 @@ pub(crate) struct Storage {
 pub(crate) fn open(dir: &Path, flushes: Histogram) -> Result<Storage> {
     file::create_private_dir(dir).map_err(|error| at_path(dir, error))?;
     let (disk, identity, contents, machine) = load(dir)?;
+    disk.write([Edit::Format].iter()).map_err(|error| at_path(dir, error))?;
     let snapshot = machine.state();
     let mut later = contents.entries.values().rev().take_while(|entry| Some(entry.log_id) > snapshot.applied);
     let logged = later.find_map(|entry| match &entry.payload {

@@ -1,11 +1,11 @@
-//! What the active migrator keeps current whether or not the balancer runs: the shards' versions, members and
-//! elections in the catalog, and the gauges of how data is spread.
+//! What the active migrator keeps current whether or not the balancer runs: the format in use, the shards'
+//! versions, members and elections in the catalog, and the gauges of how data is spread.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use shardgate_backend::records::decision;
-use shardgate_config_store::catalog::{Catalog, Scope, Shard, TopologyChange};
+use shardgate_config_store::catalog::{Catalog, FORMAT, MemberChange, Scope, Shard, TopologyChange};
 use shardgate_protocol::Result;
 use tracing::debug;
 
@@ -24,6 +24,10 @@ pub(super) async fn run(cx: Context) {
     let mut prepared = HashSet::new();
     loop {
         let (catalog, started) = (cx.catalog(), Instant::now());
+        if catalog.marks.format < FORMAT && catalog.all_members_know(FORMAT) {
+            // It is refused if a member of an earlier release has just joined.
+            drop(cx.propose(MemberChange::UseFormat(FORMAT)).await);
+        }
         for shard in Vec::from_iter(catalog.shards.values().filter(|shard| is_up(&cx, &shard.name))) {
             if let Err(error) = follow(&cx, shard).await {
                 debug!(shard = %shard.name, code = error.code.0, "could not read a shard's version");

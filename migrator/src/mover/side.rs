@@ -215,7 +215,7 @@ impl Epoch {
     async fn announce(&self, cx: &Context, shard: &ShardName) -> Result<()> {
         let catalog = cx.catalog();
         let is_news = self.has_peers && self.election > catalog.shard(shard)?.election;
-        if let Some(election) = self.election.filter(|_| is_news && catalog.all_members_know(2)) {
+        if let Some(election) = self.election.filter(|_| is_news && catalog.marks.format >= 2) {
             cx.propose(TopologyChange::Elected { shard: shard.clone(), election }).await?;
         }
         Ok(())

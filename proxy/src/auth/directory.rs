@@ -75,7 +75,7 @@ impl Directory {
 pub(super) async fn ask_shards(proxy: &Proxy, db: &str, name: &str) -> Result<Option<Document>> {
     let catalog = proxy.gate.catalog();
     let mut shards =
-        catalog.shards.keys().map(|name| proxy.shard(&catalog, name)).collect::<Result<Vec<_>>>()?;
+        catalog.shards.keys().map(|name| proxy.unvetted_shard(&catalog, name)).collect::<Result<Vec<_>>>()?;
     shards.sort_by_key(|shard| shard.selected(&ReadPreference::PRIMARY).is_none());
     let command = doc! {
         "usersInfo" => doc! { "user" => name, "db" => db },

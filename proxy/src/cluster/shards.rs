@@ -32,7 +32,7 @@ pub(super) async fn declare_dead(request: &Request) -> Result<Document> {
     for shard in catalog.shards.values() {
         let hosts = shard.host.split_once('/').map_or(&*shard.host, |(_, hosts)| hosts);
         known |= hosts.split(',').any(|host| host.eq_ignore_ascii_case(address));
-        let backend = request.proxy.shard(&catalog, &shard.name)?;
+        let backend = request.proxy.unvetted_shard(&catalog, &shard.name)?;
         let member = backend.selected(&ReadPreference::PRIMARY_PREFERRED);
         known |= member
             .is_some_and(|it| it.description().members().any(|host| host.eq_ignore_ascii_case(address)));

@@ -168,7 +168,7 @@ async fn outwait(proxy: &Proxy, hold: &Hold, since: Instant) -> Result<()> {
 
 async fn decide(proxy: &Proxy, hold: &Hold) -> Result<()> {
     let Some(arbiter) = &hold.arbiter else { return Ok(()) };
-    let shard = proxy.shard(&proxy.gate.catalog(), arbiter)?;
+    let shard = proxy.unvetted_shard(&proxy.gate.catalog(), arbiter)?;
     let committed = decision::decide(&shard, hold.attempt, Verdict::Abort, Default::default()).await?.verdict
         == Verdict::Commit;
     proxy.gate.obey(hold.attempt, if committed { Decision::Commit } else { Decision::Abort });

@@ -125,6 +125,6 @@ pub(super) fn terms<'a>(
 ) -> Result<Terms<'a>> {
     let others = catalog.shards.keys().filter(|name| *name != nearest);
     let names = std::iter::once(nearest).chain(others).take_while(|_| spec.needs_server());
-    let evaluators = names.map(|name| proxy.shard(catalog, name)).collect::<Result<_>>()?;
+    let evaluators = names.map(|name| proxy.unvetted_shard(catalog, name)).collect::<Result<_>>()?;
     Ok(Terms { spec, evaluators })
 }

@@ -72,7 +72,7 @@ async fn ask_about(proxy: &Proxy, other: Claimant) -> bool {
     match timeout(ASK_WITHIN, proxy.membership.ask(other.member, question)).await {
         Ok(Ok(Some(Answer::Reply(reply)))) if reply.flag("ended") => {}
         // What it left to the migrator shows as a hold in the catalog that it left.
-        Ok(Ok(None)) => proxy.gate.advance(proxy.membership.catalog()),
+        Ok(Ok(None)) => drop(crate::member::adopt_latest(proxy)),
         _ => return false,
     }
     let mut ended = proxy.indexes.ended.lock();

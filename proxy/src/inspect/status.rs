@@ -88,7 +88,7 @@ fn hot_spots(load: &Document) -> Vec<Document> {
 }
 
 async fn survey(proxy: &Proxy, catalog: &Catalog, name: &ShardName) -> Result<Holdings> {
-    let backend = proxy.shard(catalog, name)?;
+    let backend = proxy.unvetted_shard(catalog, name)?;
     let listing =
         briefly(backend.run(doc! { "listDatabases" => 1, "nameOnly" => true, "$db" => "admin" })).await?;
     let names = listing.get_array("databases").unwrap_or_default().docs().filter_map(|it| it.get_str("name"));

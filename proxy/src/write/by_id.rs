@@ -35,6 +35,7 @@ struct Candidate<'a> {
     index: usize,
     statement: Statement<'a>,
     id: Value<'a>,
+    shards: Vec<ShardName>,
     /// Where a resend looks for the session's claim.
     home: ShardName,
     /// Absent if it neither inserts nor can change a key.
@@ -85,7 +86,8 @@ async fn segment(write: Write<'_>, pending: &[usize]) -> Result<Option<(Ticket, 
         return Ok(None);
     }
     let collection = ticket.catalog().collection(&batch.namespace)?.clone();
-    let targets = target::route(ticket.catalog(), &batch.namespace, Doc::EMPTY, None)?.0.targets;
+    let mut targets = target::route(ticket.catalog(), &batch.namespace, Doc::EMPTY, None)?.0.targets;
+    targets.retain(|target| run.iter().any(|candidate| candidate.shards.contains(&target.shard)));
     let claim = async {
         let Some(retry) = retry else { return Ok(()) };
         for candidate in &run {
@@ -97,6 +99,11 @@ async fn segment(write: Write<'_>, pending: &[usize]) -> Result<Option<(Ticket, 
     let found = claimed.and(found)?;
 
     let mut placed = Vec::from_iter(run.iter().map_while(|it| it.place(&collection, &found)));
+    if batch.ordered {
+        // A document that isn't there yet may be by the time that the statements before its own have run.
+        let first_write = placed.iter().position(Option::is_some).unwrap_or(placed.len());
+        placed.truncate(first_write + placed[first_write..].iter().take_while(|it| it.is_some()).count());
+    }
     let secured = secure(write, &ticket, &collection, &run[..placed.len()], &placed).await?;
     placed.truncate(secured);
     let mut segment = Segment { collection: Some(collection.clone()), ..Segment::default() };
@@ -147,7 +154,8 @@ impl<'a> Candidate<'a> {
             true => Some(Spelled::by(collection, &statement, id)?),
             false => None,
         };
-        Some(Candidate { index, statement, id, home: reach.home(collection).clone(), result })
+        let shards = reach.targets.iter().map(|target| target.shard.clone()).collect();
+        Some(Candidate { index, statement, id, shards, home: reach.home(collection).clone(), result })
     }
 
     /// Its shard and its words there, or `Some(None)` if it matches nothing. `None` ends the run.

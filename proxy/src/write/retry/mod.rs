@@ -134,7 +134,7 @@ impl Retry {
             return Ok(None);
         }
         // A proxy of an earlier release would not respect the reservation.
-        let reserves = alone && ticket.catalog().all_members_know(2);
+        let reserves = alone && ticket.catalog().marks.format >= 2;
         let reservation = reserves.then(|| Reservation::new(server, self.txn));
         let bid = Claim { until: reservation.as_ref().map(Reservation::until), ..self.bid(request) };
         let standing = self.claim(request, ticket, shard, server, bid.clone(), false).await?;
