@@ -147,6 +147,10 @@ impl Proxy {
         Ok(self.backends.shard(name.as_str(), &catalog.shard(name)?.uri))
     }
 
+    fn shards(&self, catalog: &Catalog) -> Result<Vec<Arc<Shard>>> {
+        catalog.shards.keys().map(|name| self.shard(catalog, name)).collect()
+    }
+
     /// Runs `work` in the background until it ends or this membership does.
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));

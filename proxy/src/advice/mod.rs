@@ -17,7 +17,7 @@ use shardgate_protocol::{Code, Document, Error, KeyPattern, Namespace, Result, d
 pub(crate) use traffic::Traffic;
 
 use crate::commands::{Needs, Spec};
-use crate::request::{check_db, wrong_type};
+use crate::request::{check_db, missing_field, wrong_type};
 use crate::{Request, auth};
 use sample::{Sample, Size};
 use traffic::Seen;
@@ -57,8 +57,7 @@ pub(crate) async fn refuse_unless_forced(request: &Request, namespace: &Namespac
 
 async fn analyze(request: Arc<Request>) -> Result<Document> {
     let namespace = authorized(&request).await?;
-    let missing =
-        || Error::new(Code(40414), "BSON field 'analyzeShardKey.key' is missing but a required field");
+    let missing = || missing_field("analyzeShardKey", "key");
     let key = KeyPattern::parse(request.doc_option("key")?.ok_or_else(missing)?)?;
     let wanted = |name| !request.body().has(name) || request.body().flag(name);
     let (characteristics, distribution) = (wanted("keyCharacteristics"), wanted("readWriteDistribution"));

@@ -60,7 +60,7 @@ impl Traffic {
             for namespace in listed.chain(request.namespace().ok()) {
                 self.edit(&namespace, |seen| seen.transactions += 1);
             }
-        } else if name == "aggregate" && is_change_stream(request.body()) {
+        } else if name == "aggregate" && request.is_change_stream() {
             let namespace = request.namespace().unwrap_or_else(|_| Namespace::new(&request.db, ""));
             self.edit(&namespace, |seen| seen.change_streams += 1);
         } else if name == "drop" {
@@ -111,13 +111,6 @@ impl Seen {
         }
         *self.shapes.entry(shape).or_default() += weight;
     }
-}
-
-fn is_change_stream(aggregate: Doc<'_>) -> bool {
-    aggregate
-        .get_array("pipeline")
-        .and_then(|stages| stages.docs().next())
-        .is_some_and(|it| it.has("$changeStream"))
 }
 
 #[cfg(test)]

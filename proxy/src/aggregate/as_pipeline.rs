@@ -26,11 +26,7 @@ pub(crate) async fn read_as_pipeline(request: Arc<Request>) -> Result<Document> 
     refuse_options(&request)?;
     let started = admitted.start(&request).await?;
     if request.spec.name == "find" {
-        let paging = Paging {
-            first: request.count_option("batchSize")?,
-            single: request.body().flag("singleBatch"),
-            partial: false,
-        };
+        let paging = Paging::from_find_options(&request)?;
         let stream = started.open(paging.first).await?;
         return cursor::reply(&request, Some(started.run.ticket()), request.namespace()?, stream, paging)
             .await;

@@ -6,6 +6,7 @@ use super::output::Output;
 use super::query::Query;
 use super::stage::{Role, documents, parse_pipeline};
 use crate::Request;
+use crate::request::missing_field;
 
 /// Options with which `mongos` talks to its shards, and that would change what a shard's half gives.
 const ROUTER_OPTIONS: &[&str] = &[
@@ -33,7 +34,7 @@ impl Pipeline {
     pub fn parse(request: &Request) -> Result<Pipeline> {
         let body = &request.command.body;
         let missing =
-            || Error::new(Code(40414), "BSON field 'aggregate.pipeline' is missing but a required field");
+            || missing_field("aggregate", "pipeline");
         let mut stages = parse_pipeline(body, body.get("pipeline").ok_or_else(missing)?)?;
         let output = stages.pop_if(|last| last.role == Role::Writes);
         for (index, stage) in stages.iter().enumerate() {

@@ -74,8 +74,7 @@ impl Directory {
 /// The user's entry of `usersInfo`, from the first shard that answers.
 pub(super) async fn ask_shards(proxy: &Proxy, db: &str, name: &str) -> Result<Option<Document>> {
     let catalog = proxy.gate.catalog();
-    let mut shards =
-        catalog.shards.keys().map(|name| proxy.shard(&catalog, name)).collect::<Result<Vec<_>>>()?;
+    let mut shards = proxy.shards(&catalog)?;
     shards.sort_by_key(|shard| shard.selected(&ReadPreference::PRIMARY).is_none());
     let command = doc! {
         "usersInfo" => doc! { "user" => name, "db" => db },

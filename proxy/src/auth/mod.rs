@@ -157,7 +157,7 @@ async fn await_protection(request: &Request) -> Result<bool> {
         }
         return Ok(false);
     }
-    let shards = catalog.shards.keys().map(|name| proxy.shard(&catalog, name)).collect::<Result<Vec<_>>>()?;
+    let shards = proxy.shards(&catalog)?;
     let any = ReadPreference::PRIMARY_PREFERRED;
     let heard = select_ok(shards.iter().map(|shard| Box::pin(shard.select(&any)))).await;
     match (proxy.backends.requires_login(), heard) {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use shardgate_protocol::{Doc, Document};
+use shardgate_protocol::{Doc, Document, Namespace};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Resource<'a> {
@@ -16,6 +16,10 @@ pub(crate) enum Resource<'a> {
 pub(super) struct Privileges(pub Document);
 
 impl<'a> Resource<'a> {
+    pub fn of(namespace: &'a Namespace) -> Resource<'a> {
+        Resource::Collection(namespace.db(), namespace.collection())
+    }
+
     /// Reads `db` or `db.collection`.
     pub fn named(name: &'a str) -> Resource<'a> {
         name.split_once('.')

@@ -9,11 +9,11 @@ use shardgate_protocol::{Code, Document, Error, Result, doc};
 use tokio::time::timeout;
 
 use super::store::{ask_migrator, current, latest, propose, until};
-use super::{missing, subject};
+use super::subject;
 use crate::Request;
 use crate::auth::{self, Resource};
 use crate::commands::ok;
-use crate::request::wrong_type;
+use crate::request::{missing_field, wrong_type};
 
 const SETTINGS: Resource<'static> = Resource::Collection("config", "settings");
 
@@ -78,7 +78,8 @@ pub(super) async fn configure(request: &Request) -> Result<Document> {
 
 /// Moves that have begun run to their end.
 pub(super) async fn allow_migrations(request: &Request) -> Result<Document> {
-    let allowed = boolean(request, "allowMigrations")?.ok_or_else(|| missing(request, "allowMigrations"))?;
+    let allowed = boolean(request, "allowMigrations")?
+        .ok_or_else(|| missing_field(request.spec.name, "allowMigrations"))?;
     set(request, vec![BalancingChange::Frozen(!allowed)]).await
 }
 

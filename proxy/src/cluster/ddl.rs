@@ -22,7 +22,7 @@ pub(super) async fn create(request: &Request) -> Result<Document> {
     let namespace = namespace(request)?;
     let is_view = request.body().has("viewOn");
     if is_view {
-        auth::require_on(request, resource(&namespace), "createCollection").await?;
+        auth::require_on(request, Resource::of(&namespace), "createCollection").await?;
         check_view_sources(request, &namespace).await?;
     }
     // The primary has a copy of a sharded collection too, and so knows what to say about one that exists.
@@ -160,7 +160,7 @@ fn is_listed(catalog: &Catalog, namespace: &Namespace) -> bool {
 /// As on `mongod`, nobody may make a view that lets them read what they otherwise couldn't.
 async fn check_view_sources(request: &Request, view: &Namespace) -> Result<()> {
     let is_open = request.proxy.backends.requires_login() == Some(false);
-    if is_open || !auth::allows(request, resource(view), "find").await? {
+    if is_open || !auth::allows(request, Resource::of(view), "find").await? {
         return Ok(());
     }
     let explain = doc! {
@@ -179,7 +179,7 @@ async fn check_view_sources(request: &Request, view: &Namespace) -> Result<()> {
 
 /// `mongod`'s two ways to be allowed a rename.
 async fn check_rename(request: &Request, from: &Namespace, to: &Namespace) -> Result<()> {
-    let (source, target) = (resource(from), resource(to));
+    let (source, target) = (Resource::of(from), Resource::of(to));
     if request.body().flag("dropTarget") {
         auth::require_on(request, target, "dropCollection").await?;
     }
@@ -197,10 +197,6 @@ async fn check_rename(request: &Request, from: &Namespace, to: &Namespace) -> Re
         auth::require_on(request, resource, action).await?;
     }
     Ok(())
-}
-
-fn resource(namespace: &Namespace) -> Resource<'_> {
-    Resource::Collection(namespace.db(), namespace.collection())
 }
 
 fn not_found(namespace: &Namespace) -> Error {

@@ -48,11 +48,8 @@ fn is_same(a: Doc<'_>, b: Doc<'_>) -> bool {
         let telling = spec
             .iter()
             .filter(|field| !IGNORED.contains(&field.key()) && field.value.as_bool() != Some(false));
-        let mut fields = Vec::from_iter(telling.map(|field| {
-            let mut value = Vec::new();
-            order::encode(field.value, &mut value);
-            (field.name.to_vec(), value)
-        }));
+        let mut fields =
+            Vec::from_iter(telling.map(|field| (field.name.to_vec(), order::encoded(field.value))));
         fields.sort();
         fields
     };

@@ -18,7 +18,7 @@ pub(crate) use store::{ask_any_migrator, ask_migrator, current, submit};
 
 use crate::Request;
 use crate::commands::{Needs, Spec};
-use crate::request::{check_db, wrong_type};
+use crate::request::{check_db, missing_field, wrong_type};
 
 macro_rules! command {
     ($name:literal, $needs:expr, $handler:path) => {
@@ -92,17 +92,10 @@ fn check_users_db(request: &Request, db: &str) -> Result<()> {
 }
 
 fn text<'a>(request: &'a Request, field: &str) -> Result<&'a str> {
-    let value = request.body().get(field).ok_or_else(|| missing(request, field))?;
+    let value = request.body().get(field).ok_or_else(|| missing_field(request.spec.name, field))?;
     value.as_str().ok_or_else(|| wrong_type(request.spec.name, field, "a string"))
 }
 
 fn document<'a>(request: &'a Request, field: &str) -> Result<Doc<'a>> {
-    request.doc_option(field)?.ok_or_else(|| missing(request, field))
-}
-
-fn missing(request: &Request, field: &str) -> Error {
-    Error::new(
-        Code(40414),
-        format!("BSON field '{}.{field}' is missing but a required field", request.spec.name),
-    )
+    request.doc_option(field)?.ok_or_else(|| missing_field(request.spec.name, field))
 }

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardgate_config_store::catalog::Catalog;
 use shardgate_config_store::catalog::GlobalIndex;
 use shardgate_protocol::{Builder, Document, INTERNAL_DB, Result, doc};
 
 use super::passthrough::{Replies, ask_each};
 use super::{Needs, Spec};
-use crate::gate::{Access, Touch};
-use crate::{Request, cluster, cursor, read, target};
+use crate::{Request, cluster, cursor, read};
 
 pub(super) const COMMANDS: &[Spec] = &[
     Spec::new("listDatabases", Needs::Login, |request| Box::pin(list_databases(request)))
@@ -74,10 +72,7 @@ async fn list_collections(request: Arc<Request>) -> Result<Document> {
     if request.db == "config" {
         return cluster::config::read(request).await;
     }
-    let plan = |catalog: &Arc<Catalog>| {
-        Ok((target::primary(catalog, &request.db)?.clone(), vec![Touch::Database(request.db.clone())]))
-    };
-    let (ticket, primary) = request.admit(Access::Read, plan).await?;
+    let (ticket, primary) = request.route_database().await?;
     cursor::forward(&request, &ticket, &primary, request.command.clone()).await
 }
 

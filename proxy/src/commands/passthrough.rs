@@ -36,9 +36,8 @@ const fn every_shard(name: &'static str) -> Spec {
     Spec::new(name, Needs::Login, |request| {
         Box::pin(async move {
             let ticket = request.admit_nothing().await?;
-            let replies =
-                ask_each(&request, &ticket, ticket.catalog().shards.keys(), &request.command.body).await?;
-            Ok(with_raw(&ticket, replies[0].1.without(&["ok", "$clusterTime", "operationTime"]), &replies))
+            let replies = ask_all(&request, &ticket).await?;
+            Ok(first_with_raw(&ticket, &replies))
         })
     })
     .admin_only()
@@ -48,7 +47,7 @@ const fn owners(name: &'static str) -> Spec {
     Spec::new(name, Needs::Login, |request| {
         Box::pin(async move {
             let (ticket, replies) = ask_owners(&request, &request.namespace()?).await?;
-            Ok(with_raw(&ticket, replies[0].1.without(&["ok", "$clusterTime", "operationTime"]), &replies))
+            Ok(first_with_raw(&ticket, &replies))
         })
     })
 }
@@ -83,6 +82,11 @@ pub(super) async fn ask_each(
     shards.into_iter().zip(replies).map(|(shard, reply)| Ok((shard, reply?))).collect()
 }
 
+/// Runs the request on every shard.
+pub(super) async fn ask_all(request: &Request, ticket: &Ticket) -> Result<Replies> {
+    ask_each(request, ticket, ticket.catalog().shards.keys(), &request.command.body).await
+}
+
 /// Runs the request on each shard that owns any of a collection.
 pub(super) async fn ask_owners(request: &Request, namespace: &Namespace) -> Result<(Ticket, Replies)> {
     let (ticket, route) = request.route(namespace, Default::default(), None).await?;
@@ -102,6 +106,11 @@ pub(super) fn with_raw(ticket: &Ticket, mut summary: Builder, replies: &Replies)
     summary.nest("raw", each).put("ok", 1.0).finish()
 }
 
+/// [`with_raw`], where the first shard's reply stands for all.
+fn first_with_raw(ticket: &Ticket, replies: &Replies) -> Document {
+    with_raw(ticket, replies[0].1.without(&["ok", "$clusterTime", "operationTime"]), replies)
+}
+
 async fn profile(request: Arc<Request>) -> Result<Document> {
     if request.argument().as_i64().is_none_or(|level| level > 0) {
         return Err(Error::unsupported(
@@ -109,7 +118,7 @@ async fn profile(request: Arc<Request>) -> Result<Document> {
         ));
     }
     let ticket = request.admit_nothing().await?;
-    Ok(ask_each(&request, &ticket, ticket.catalog().shards.keys(), &request.command.body).await?.remove(0).1)
+    Ok(ask_all(&request, &ticket).await?.remove(0).1)
 }
 
 async fn filemd5(request: Arc<Request>) -> Result<Document> {

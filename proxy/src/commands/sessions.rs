@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardgate_protocol::{Document, Id, Result, doc};
 
-use super::passthrough::ask_each;
+use super::passthrough::ask_all;
 use super::{Needs, Spec, ok};
 use crate::request::{Owner, wrong_type};
 use crate::{Request, front, transaction};
@@ -70,5 +70,5 @@ async fn on_every_shard(request: &Request) -> Result<Document> {
     let outside =
         request.derive(request.spec, request.body().without(&["lsid", "$readPreference"]).finish())?;
     let ticket = outside.admit_nothing().await?;
-    ask_each(&outside, &ticket, ticket.catalog().shards.keys(), &outside.command.body).await.map(|_| ok())
+    ask_all(&outside, &ticket).await.map(|_| ok())
 }

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardgate_config_store::catalog::Catalog;
 use shardgate_protocol::{Builder, Document, Error, Namespace, Result};
 
-use super::passthrough::{Replies, ask_each, ask_owners, with_raw};
+use super::passthrough::{Replies, ask_all, ask_owners, with_raw};
 use super::{Needs, Spec};
-use crate::gate::{Access, Touch};
+use crate::Request;
 use crate::request::check_db;
-use crate::{Request, target};
 
 pub(super) const COMMANDS: &[Spec] = &[
     Spec::new("dbStats", Needs::Login, |request| Box::pin(db_stats(request))).reads(),
@@ -22,12 +20,8 @@ pub(super) const COMMANDS: &[Spec] = &[
 ];
 
 async fn db_stats(request: Arc<Request>) -> Result<Document> {
-    let plan = |catalog: &Arc<Catalog>| {
-        Ok((target::primary(catalog, &request.db)?.clone(), vec![Touch::Database(request.db.clone())]))
-    };
-    let (ticket, primary) = request.admit(Access::Read, plan).await?;
-    let mut replies =
-        ask_each(&request, &ticket, ticket.catalog().shards.keys(), &request.command.body).await?;
+    let (ticket, primary) = request.route_database().await?;
+    let mut replies = ask_all(&request, &ticket).await?;
     // The primary has every collection, view and index once.
     replies.sort_by_key(|(shard, _)| *shard != primary);
     #[rustfmt::skip]

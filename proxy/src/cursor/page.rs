@@ -25,6 +25,12 @@ pub(crate) struct Paging {
 }
 
 impl Paging {
+    /// From the `batchSize` and `singleBatch` options of `find`.
+    pub fn from_find_options(request: &Request) -> Result<Paging> {
+        let first = request.count_option("batchSize")?;
+        Ok(Paging { first, single: request.body().flag("singleBatch"), partial: false })
+    }
+
     /// From the `cursor: {batchSize}` option of `aggregate` and the `list` commands.
     pub fn from_cursor_option(request: &Request) -> Result<Paging> {
         let size = request.doc_option("cursor")?.and_then(|cursor| cursor.get("batchSize"));

@@ -11,13 +11,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::page::Pager;
 use super::{Handle, spool};
+use crate::front::SESSION_MINUTES;
 use crate::gate::{Slot, Ticket};
 use crate::metrics::Limit;
 use crate::request::Owner;
 use crate::{Proxy, Request};
 
 /// A cursor with `noCursorTimeout` still ends with its session, as on `mongod`.
-const SESSION_IDLE: Duration = Duration::from_secs(30 * 60);
+const SESSION_IDLE: Duration = Duration::from_secs(SESSION_MINUTES as u64 * 60);
 
 #[derive(Default)]
 pub(crate) struct Cursors(DashMap<i64, Arc<Cursor>>);

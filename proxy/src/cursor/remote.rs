@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Batch, BoxStream, Stream};
 use crate::Request;
 use crate::gate::Ticket;
-use crate::request::{Reply, translate};
+use crate::request::{Reply, is_unreachable, translate};
 
 /// What a shard is asked for at a time. A merge holds at most two such batches from each.
 const BATCH_BYTES: usize = 1 << 20;
@@ -109,11 +109,8 @@ pub(crate) async fn open_reachable(
 ) -> Result<(Vec<BoxStream>, bool)> {
     let opened =
         join_all(commands.iter().map(|(shard, command)| open(request, ticket, shard, command.clone()))).await;
-    let is_down = |error: &Error| {
-        error.code.is_retryable() || error.code == shardgate_protocol::Code::FAILED_TO_SATISFY_READ_PREFERENCE
-    };
     let streams: Result<Vec<_>> =
-        opened.into_iter().filter(|stream| !stream.as_ref().is_err_and(is_down)).collect();
+        opened.into_iter().filter(|stream| !stream.as_ref().is_err_and(is_unreachable)).collect();
     streams.map(|streams| {
         let partial = streams.len() < commands.len();
         (streams, partial)

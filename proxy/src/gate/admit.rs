@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_backend::records::decision::{self, Verdict};
-use shardgate_config_store::catalog::{Catalog, Decision, Hold};
+use shardgate_config_store::catalog::{Catalog, Decision, Hold, ShardName};
 use shardgate_protocol::{Code, Doc, Error, Namespace, Result};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
@@ -94,6 +94,14 @@ impl Request {
     ) -> Result<(Ticket, Route)> {
         let plan = |catalog: &Arc<Catalog>| {
             target::route(catalog, namespace, filter, collation).map(|(route, touch)| (route, vec![touch]))
+        };
+        self.admit(Access::Read, plan).await
+    }
+
+    /// Admits a read about the request's database as a whole, and returns its primary.
+    pub async fn route_database(&self) -> Result<(Ticket, ShardName)> {
+        let plan = |catalog: &Arc<Catalog>| {
+            Ok((target::primary(catalog, &self.db)?.clone(), vec![Touch::Database(self.db.clone())]))
         };
         self.admit(Access::Read, plan).await
     }

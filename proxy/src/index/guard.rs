@@ -60,8 +60,7 @@ impl<'a> Guard<'a> {
         action: &str,
     ) -> Result<Guard<'a>> {
         let (proxy, namespace) = (&request.proxy, &collection.namespace);
-        auth::require_on(request, Resource::Collection(namespace.db(), namespace.collection()), action)
-            .await?;
+        auth::require_on(request, Resource::of(namespace), action).await?;
         let begin = || Journal::new(proxy.indexes.leases.begin(proxy.membership.id()));
         let journal = request.transaction.as_ref().map(|transaction| transaction.journal(begin));
         Ok(Guard { request, ticket, shard, collection, journal })

@@ -90,7 +90,7 @@ async fn look_up(
 ) -> Result<bool> {
     let (proxy, namespace) = (&request.proxy, &collection.namespace);
     // Which shards a request reaches shows in its reply, so entries are read only for a user who may.
-    auth::require_on(request, Resource::Collection(namespace.db(), namespace.collection()), "find").await?;
+    auth::require_on(request, Resource::of(namespace), "find").await?;
     // Someone has to check the command and shape the reply, even if nothing matches.
     let any = targets[rand::random_range(0..targets.len())].shard.clone();
     let terms = store::terms(proxy, ticket.catalog(), &index.spec, &any)?.of_keys(keys).await?;

@@ -10,6 +10,7 @@ use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Error, Result, doc};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::transaction::TRANSIENT;
 use crate::{Proxy, Request};
 
 /// After this long, a pending entry's settling may have been lost, so its member is asked.
@@ -38,7 +39,7 @@ impl Wait {
             // It can give up neither its claims nor its tickets.
             if request.transaction.is_some() {
                 let message = "another write is claiming the same value in a unique index";
-                return Err(Error::new(Code::WRITE_CONFLICT, message).with_label("TransientTransactionError"));
+                return Err(Error::new(Code::WRITE_CONFLICT, message).with_label(TRANSIENT));
             }
         }
         if waited >= WAIT_LIMIT {

@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use tokio::time::{Instant, timeout_at};
 
 pub(crate) use freshness::Floors;
-pub(crate) use send::{Reply, out_of_time, translate};
+pub(crate) use send::{Reply, is_unreachable, out_of_time, translate};
 
 use crate::Proxy;
 use crate::commands::Spec;
@@ -151,8 +151,12 @@ impl Request {
 
     /// Whether it opens a cursor that waits for new data.
     pub fn is_tailable(&self) -> bool {
+        self.body().flag("tailable") || self.is_change_stream()
+    }
+
+    pub fn is_change_stream(&self) -> bool {
         let first_stage = self.body().get_array("pipeline").and_then(|stages| stages.docs().next());
-        self.body().flag("tailable") || first_stage.is_some_and(|stage| stage.has("$changeStream"))
+        first_stage.is_some_and(|stage| stage.has("$changeStream"))
     }
 
     pub fn body(&self) -> Doc<'_> {
@@ -238,6 +242,10 @@ pub(crate) fn check_db(db: &str) -> Result<()> {
 
 pub(crate) fn duplicate_field(command: &str, field: &str) -> Error {
     Error::new(Code(40413), format!("BSON field '{command}.{field}' is a duplicate field"))
+}
+
+pub(crate) fn missing_field(command: &str, field: &str) -> Error {
+    Error::new(Code(40414), format!("BSON field '{command}.{field}' is missing but a required field"))
 }
 
 pub(crate) fn wrong_type(command: &str, field: &str, wanted: &str) -> Error {

@@ -159,6 +159,11 @@ pub(crate) fn out_of_time() -> Error {
     Error::new(Code::MAX_TIME_MS_EXPIRED, "operation exceeded time limit")
 }
 
+/// Whether `error` says that a shard can't be used just now, and nothing about the command.
+pub(crate) fn is_unreachable(error: &Error) -> bool {
+    error.code.is_retryable() || error.code == Code::FAILED_TO_SATISFY_READ_PREFERENCE
+}
+
 fn takes_read_concern(command: &Command) -> bool {
     matches!(command.name(), "find" | "aggregate" | "count" | "distinct" | "mapReduce")
         || command.body.has("readConcern")

@@ -10,7 +10,7 @@ use shardgate_protocol::{Code, Document, Error, Result, doc};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Phase, TRANSIENT, Transaction, no_such_transaction};
+use super::{Phase, TRANSIENT, Transaction, already_committed, no_such_transaction};
 use crate::commands::{self, Needs, Spec};
 use crate::request::translate;
 use crate::{Proxy, Request};
@@ -92,12 +92,7 @@ async fn abort(request: Arc<Request>) -> Result<Document> {
     match transaction.phase() {
         Phase::Open => transaction.abort(&request.proxy).await,
         Phase::Aborted => return Err(no_such_transaction(number)),
-        _ => {
-            return Err(Error::new(
-                Code::TRANSACTION_COMMITTED,
-                format!("transaction {number} has been committed"),
-            ));
-        }
+        _ => return Err(already_committed(number)),
     }
     Ok(commands::ok())
 }

@@ -192,11 +192,15 @@ pub(crate) fn expire(proxy: &Arc<Proxy>) {
 }
 
 /// The label on which drivers run a whole transaction again. It says that this one will never commit.
-const TRANSIENT: &str = "TransientTransactionError";
+pub(crate) const TRANSIENT: &str = "TransientTransactionError";
 
 fn no_such_transaction(number: i64) -> Error {
     let message = format!("Transaction with {{ txnNumber: {number} }} has been aborted.");
     Error::new(Code::NO_SUCH_TRANSACTION, message).with_label(TRANSIENT)
+}
+
+fn already_committed(number: i64) -> Error {
+    Error::new(Code::TRANSACTION_COMMITTED, format!("transaction {number} has been committed"))
 }
 
 fn too_old(number: i64) -> Error {

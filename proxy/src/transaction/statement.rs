@@ -6,8 +6,9 @@ use shardgate_protocol::{Code, Document, Error, Result, doc};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
-use super::{Phase, TRANSIENT, Transaction, no_such_transaction, too_old};
+use super::{Phase, TRANSIENT, Transaction, already_committed, no_such_transaction, too_old};
 use crate::Request;
+use crate::request::is_unreachable;
 
 /// A request's turn in its transaction.
 pub(crate) struct Statement {
@@ -44,12 +45,7 @@ pub(crate) async fn join(request: &mut Request) -> Result<Option<Statement>> {
     match transaction.phase() {
         Phase::Open => request.transaction = Some(transaction.clone()),
         Phase::Aborted => return Err(no_such_transaction(number)),
-        _ => {
-            return Err(Error::new(
-                Code::TRANSACTION_COMMITTED,
-                format!("transaction {number} has been committed"),
-            ));
-        }
+        _ => return Err(already_committed(number)),
     }
     Ok(Some(Statement { transaction, _turn: turn }))
 }
@@ -83,9 +79,7 @@ impl Statement {
         let token = doc! { "recoveryShardId" => writer };
         outcome.map(|reply| reply.with("recoveryToken", &token)).map_err(|error| {
             let error = Error { extra: error.extra.with("recoveryToken", &token), ..error };
-            let unreachable =
-                error.code.is_retryable() || error.code == Code::FAILED_TO_SATISFY_READ_PREFERENCE;
-            if unreachable { error.with_label(TRANSIENT) } else { error }
+            if is_unreachable(&error) { error.with_label(TRANSIENT) } else { error }
         })
     }
 }

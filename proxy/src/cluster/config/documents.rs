@@ -9,6 +9,8 @@ use sha2::{Digest, Sha256};
 use shardgate_config_store::catalog::{Catalog, Chunk, Collection, MEGABYTE, Role, Version};
 use shardgate_protocol::{Doc, Document, INTERNAL_DB, Id, doc};
 
+use crate::front;
+
 pub(super) const NAMES: [&str; 9] =
     ["changelog", "chunks", "collections", "databases", "mongos", "settings", "shards", "tags", "version"];
 
@@ -80,8 +82,7 @@ pub(crate) fn shards(catalog: &Catalog) -> Vec<Document> {
 
 /// A proxy that the config store doesn't hear shows its start as its last ping.
 pub(super) fn proxies(catalog: &Catalog, heard: &[Id], now: SystemTime) -> Vec<Document> {
-    let [major, minor, patch] =
-        catalog.shards.values().map(|shard| shard.server_version).min().unwrap_or([6, 0, 0]);
+    let ([major, minor, patch], _) = front::oldest_shard(catalog);
     let now = DateTime::from_system_time(now);
     let describe = catalog.members.values().filter(|member| member.role == Role::Proxy).map(|member| {
         let created = DateTime::from_millis(member.started);

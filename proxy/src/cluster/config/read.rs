@@ -40,8 +40,7 @@ async fn find(request: &Arc<Request>) -> Result<Document> {
     stages.extend(reversed.then(|| doc! { "$sort" => doc! { "_id" => -1 } }));
     stages.extend(window(request)?);
     stages.extend(stage("$project", request.doc_option("projection")?));
-    let first = request.count_option("batchSize")?;
-    let paging = Paging { first, single: request.body().flag("singleBatch"), ..Paging::default() };
+    let paging = Paging::from_find_options(request)?;
     let (ticket, stream) = query(request, stages).await?;
     cursor::reply(request, ticket.as_ref(), request.namespace()?, stream, paging).await
 }

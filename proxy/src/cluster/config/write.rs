@@ -10,6 +10,7 @@ use super::update;
 use crate::Request;
 use crate::auth::{self, Resource};
 use crate::cluster::store::{latest, propose};
+use crate::request::missing_field;
 
 /// The most that a setting may take up in the catalog.
 const MAX_SETTING_BYTES: usize = 4096;
@@ -152,7 +153,5 @@ fn chosen_id(statement: Doc<'_>) -> Result<&str> {
 }
 
 fn update_of(statement: Doc<'_>) -> Result<Value<'_>> {
-    statement.get("u").ok_or_else(|| {
-        Error::new(Code(40414), "BSON field 'update.updates.u' is missing but a required field")
-    })
+    statement.get("u").ok_or_else(|| missing_field("update.updates", "u"))
 }
