@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use shardgate_protocol::{Array, Builder, Code, Doc, Document, Error, Result, Value, doc};
+use shardgate_protocol::{Array, Code, Doc, Document, Error, Result, Value, doc};
 
-use super::pipeline::Pipeline;
+use super::pipeline::{Pipeline, inherited_options};
 use super::plan::is_path;
 use super::query::Query;
 use super::stage::parse_all;
@@ -74,11 +74,10 @@ pub(super) fn pipeline(request: &Request) -> Result<Pipeline> {
         "count" => stages.push(doc! { "$count" => "n" }),
         _ => stages.extend(distinct(body.get_str("key").ok_or_else(|| wrong_type(name, "key", "a string"))?)),
     }
-    let shared = body.iter().filter(|option| matches!(option.key(), "collation" | "let" | "allowDiskUse"));
     Ok(Pipeline {
         query: Query { namespace: Some(namespace), stages: parse_all(&stages)? },
         output: None,
-        options: Builder::new().extend(shared).put("hint", hint).finish(),
+        options: inherited_options(request).put("hint", hint).finish(),
     })
 }
 

@@ -76,6 +76,11 @@ impl Constants {
     }
 }
 
+/// The variables of `inner`, and those of `outer` that they don't shadow.
+pub(super) fn shadowed(outer: Doc<'_>, inner: Doc<'_>) -> Document {
+    Builder::new().extend(outer.iter().filter(|outer| !inner.has(outer.key()))).extend(inner).finish()
+}
+
 /// A `let` that gives each of the `declared` variables its value, or none.
 pub(super) fn as_variables(declared: Doc<'_>, values: Doc<'_>) -> Document {
     let mut variables = Builder::new();

@@ -1,6 +1,6 @@
 //! An `aggregate` command, read as far as the proxy needs.
 
-use shardgate_protocol::{Code, Document, Error, Namespace, Result, doc};
+use shardgate_protocol::{Builder, Code, Document, Error, Namespace, Result, doc};
 
 use super::output::Output;
 use super::query::Query;
@@ -33,8 +33,7 @@ pub(super) struct Pipeline {
 impl Pipeline {
     pub fn parse(request: &Request) -> Result<Pipeline> {
         let body = &request.command.body;
-        let missing =
-            || missing_field("aggregate", "pipeline");
+        let missing = || missing_field("aggregate", "pipeline");
         let mut stages = parse_pipeline(body, body.get("pipeline").ok_or_else(missing)?)?;
         let output = stages.pop_if(|last| last.role == Role::Writes);
         for (index, stage) in stages.iter().enumerate() {
@@ -85,6 +84,14 @@ impl Pipeline {
             .put("cursor", doc! {})
             .finish()
     }
+}
+
+/// The options of another command that carry over to a pipeline which runs in its place.
+pub(super) fn inherited_options(request: &Request) -> Builder {
+    let is_inherited = |name: &str| matches!(name, "collation" | "let" | "allowDiskUse");
+    let mut options = Builder::new();
+    options.extend(request.body().iter().filter(|option| is_inherited(option.key())));
+    options
 }
 
 /// The first two fields of an `aggregate` command.

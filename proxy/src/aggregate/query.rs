@@ -33,7 +33,7 @@ impl Query {
             "$lookup" | "$graphLookup" => "from",
             "$unionWith" => "coll",
             "$facet" => {
-                let facets = stage.argument().as_doc().unwrap_or_default().values();
+                let facets = stage.options().values();
                 let is_pipeline = |facet: &Value<'_>| facet.as_array().is_some();
                 return facets.filter(is_pipeline).map(|facet| nested(None, Some(facet))).collect();
             }

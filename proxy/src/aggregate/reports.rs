@@ -59,9 +59,7 @@ pub(crate) async fn evaluate(
     rows: Vec<Document>,
     stages: &[Document],
 ) -> Result<(Ticket, BoxStream)> {
-    let options =
-        request.body().iter().filter(|option| matches!(option.key(), "collation" | "let" | "allowDiskUse"));
-    let options = shardgate_protocol::Builder::new().extend(options).finish();
+    let options = pipeline::inherited_options(request).finish();
     let query = Query { namespace: None, stages: parse_all(stages)? };
     let started = start(request, Pipeline { query, output: None, options }).await?;
     Ok((started.run.ticket().clone(), through(&started, Box::new(rows))?))

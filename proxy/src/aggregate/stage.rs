@@ -58,6 +58,11 @@ impl Stage {
         self.document.iter().next().map_or(Value::NULL, |element| element.value)
     }
 
+    /// The argument, or an empty document if it is anything else.
+    pub fn options(&self) -> Doc<'_> {
+        self.argument().as_doc().unwrap_or_default()
+    }
+
     /// The argument, if this is a `name` stage and it is a document.
     pub fn spec(&self, name: &str) -> Option<Doc<'_>> {
         self.document.get_doc(name)

@@ -9,7 +9,7 @@ use shardgate_config_store::catalog::Collection;
 use shardgate_protocol::{Builder, Code, Doc, Document, Error, Kind, Namespace, Result, Value, doc};
 
 use super::{CHUNK_BYTES, Output, vet};
-use crate::aggregate::constants::as_variables;
+use crate::aggregate::constants::{as_variables, shadowed};
 use crate::aggregate::plan::{Step, is_path};
 use crate::aggregate::run::{Chunks, bytes_of, chain};
 use crate::aggregate::start::Started;
@@ -209,13 +209,7 @@ impl Writer<'_> {
 
     /// Returns how many statements matched or inserted a document.
     async fn update(&mut self, statements: &[Document], variables: Doc<'_>) -> Result<usize> {
-        let outer = self
-            .options
-            .get_doc("let")
-            .unwrap_or_default()
-            .iter()
-            .filter(|outer| !variables.has(outer.key()));
-        let variables = Builder::new().extend(outer).extend(variables).finish();
+        let variables = shadowed(self.options.get_doc("let").unwrap_or_default(), variables);
         let options = self.options.with("let", Some(variables).filter(|variables| !variables.is_empty()));
         self.send(
             "update",

@@ -74,7 +74,7 @@ impl Output {
     /// The stage with its database spelled out, so that it means the same wherever it runs.
     fn absolute(&self) -> Document {
         let (db, collection) = (self.namespace.db(), self.namespace.collection());
-        let spec = self.stage.argument().as_doc().unwrap_or_default();
+        let spec = self.stage.options();
         match self.stage.name() {
             "$out" => doc! { "$out" => spec.with("db", db).with("coll", collection) },
             _ => doc! { "$merge" => spec.with("into", doc! { "db" => db, "coll" => collection }) },

@@ -52,7 +52,7 @@ pub(in crate::aggregate) struct Unwind {
 impl Join {
     /// Reads what the proxy needs. A `mongod` checks the rest, unless the join is batched.
     pub fn parse(stage: &Stage, from: Query, collated: bool) -> Result<Join> {
-        let spec = stage.argument().as_doc().unwrap_or_default();
+        let spec = stage.options();
         let (inputs, method) = if stage.name() == "$graphLookup" {
             let graph = Graph {
                 connect_from: path(spec, "connectFromField")?,

@@ -68,7 +68,7 @@ fn metadata_name(value: Value<'_>) -> Option<&str> {
 
 fn reading_field(stage: &Stage) -> Document {
     let read = |value: Value<'_>| replacement(format!("${FIELD}.{}", metadata_name(value)?));
-    let spec = stage.argument().as_doc().unwrap_or_default();
+    let spec = stage.options();
     match (stage.name(), spec.get_doc("let")) {
         ("$sort", _) => {
             let mut by = Builder::new();

@@ -24,7 +24,7 @@ pub(in crate::aggregate) fn reorder(stages: Vec<Stage>) -> Vec<Stage> {
 /// Appends a `$match`, with each condition as early as the fields that it reads allow.
 fn add_filter(stages: &mut Vec<Stage>, filter: Stage) {
     let mut end = stages.len();
-    let mut moving = filter.argument().as_doc().unwrap_or_default().to_document();
+    let mut moving = filter.options().to_document();
     while !moving.is_empty() {
         // Passing other filters gains nothing unless it goes on past what precedes them.
         let Some(at) = stages[..end].iter().rposition(|stage| stage.name() != "$match") else { break };

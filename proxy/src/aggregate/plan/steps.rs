@@ -26,7 +26,7 @@ impl Planner<'_> {
 
     /// The step for a stage that reads other collections.
     fn reading(&self, stage: &Stage, needs: Needs) -> Result<Step> {
-        let spec = stage.argument().as_doc().unwrap_or_default();
+        let spec = stage.options();
         let mut inside = Query::inside(stage, self.db)?;
         if stage.name() == "$facet" {
             let facets = spec.iter().zip(inside).map(|(facet, query)| {

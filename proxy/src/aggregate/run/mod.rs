@@ -27,18 +27,17 @@ pub(super) use gathered::Gathered;
 pub(super) use streams::{Chunks, bytes_of, chain};
 pub(crate) use temporary::sweep;
 
-use super::constants::Constants;
+use super::constants::{Constants, shadowed};
 use super::pipeline;
 use super::plan::{Partials, Plan, Planner, Step, reorder, routing_filter};
 use super::query::Query;
 use super::rewrite::literal;
 use crate::Request;
-use crate::cursor::{self, BoxStream};
+use crate::cursor::{self, BoxStream, FIRST_BATCH};
 use crate::gate::Ticket;
 
 /// A first batch that holds most results whole, for a reader that will take everything.
 const LARGE_BATCH: usize = 2000;
-const USUAL_BATCH: usize = 101;
 const REMEMBERED_PLANS: usize = 4096;
 
 #[derive(Default)]
@@ -177,12 +176,12 @@ impl Run {
     }
 
     pub fn shard_commands(&self, plan: &Plan, opening: &Opening) -> Vec<(ShardName, Document)> {
-        let first = opening.first.unwrap_or(USUAL_BATCH);
+        let first = opening.first.unwrap_or(FIRST_BATCH);
         let size = match plan.steps.first() {
             // One more than is needed lets the shard see the end, and keep no cursor.
             Some(Step::Window(window)) => window.reach().unwrap_or(first).saturating_add(1).min(LARGE_BATCH),
             Some(Step::CheckTotals(_) | Step::Whole { .. }) => LARGE_BATCH,
-            Some(_) => first.clamp(USUAL_BATCH, LARGE_BATCH),
+            Some(_) => first.clamp(FIRST_BATCH, LARGE_BATCH),
             None => first.min(LARGE_BATCH),
         };
         let commands = plan.reads.iter().map(|(shard, stages)| {
@@ -244,11 +243,7 @@ impl Run {
 
     /// The same pipeline with these variables added, or replaced.
     fn with_variables(&self, variables: Doc<'_>) -> Run {
-        let outer = self.variables.iter().filter(|outer| !variables.has(outer.key()));
-        Run {
-            settings: self.settings.clone(),
-            variables: Builder::new().extend(outer).extend(variables).finish(),
-        }
+        Run { settings: self.settings.clone(), variables: shadowed(self.variables(), variables) }
     }
 }
 
