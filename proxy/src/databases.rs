@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shardgate_config_store::catalog::{Catalog, ShardName, TopologyChange};
-pub(crate) use shardgate_protocol::is_system_db as is_system;
-use shardgate_protocol::{Code, Document, Error, Namespace, Result, doc};
+use shardgate_protocol::{Code, Document, Error, Namespace, Result, doc, is_system_db};
 use tokio::time::timeout;
 
 use crate::gate::Access;
@@ -41,7 +40,7 @@ pub(crate) async fn place(proxy: &Proxy, db: &str, access: Access) -> Result<()>
         match listing {
             Ok(listing) => {
                 let all = listing.get_array("databases").unwrap_or_default();
-                let mut users = all.docs().filter(|entry| !entry.get_str("name").is_some_and(is_system));
+                let mut users = all.docs().filter(|entry| !entry.get_str("name").is_some_and(is_system_db));
                 holders.extend(users.clone().any(|entry| entry.get_str("name") == Some(db)).then_some(shard));
                 sizes.push((
                     users.by_ref().filter_map(|entry| entry.get_i64("sizeOnDisk")).sum::<i64>(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shardgate_backend::records::history;
 use shardgate_config_store::catalog::Catalog;
-use shardgate_protocol::{Code, Doc, Document, Error, Namespace, Result};
+use shardgate_protocol::{Code, Doc, Document, Error, Namespace, Result, is_system_db};
 
 use super::pipeline::Pipeline;
 use super::query::{Reads, refuse_repeats};
@@ -18,7 +18,7 @@ pub(super) async fn open(request: Arc<Request>, pipeline: Pipeline) -> Result<Do
     let (db, namespace) = (&*request.db, pipeline.query.namespace.as_ref());
     let spec = pipeline.query.stages[0].spec("$changeStream").unwrap_or_default();
     refuse_repeats(spec, "$changeStream")?;
-    if spec.flag("allChangesForCluster") || databases::is_system(db) {
+    if spec.flag("allChangesForCluster") || is_system_db(db) {
         return Err(Error::unsupported("a change stream on the whole cluster, or on its own databases"));
     }
     let catalog = request.proxy.gate.catalog();

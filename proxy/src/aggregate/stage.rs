@@ -2,7 +2,6 @@
 
 use shardgate_protocol::{Code, Doc, Document, Error, Kind, Result, Value, doc};
 
-/// A stage that isn't listed here is refused, since it might name a collection that no barrier knows of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     /// Gives one document for each that it is given.
@@ -132,6 +131,7 @@ pub(super) fn documents(stages: &[Stage]) -> Vec<Document> {
     stages.iter().map(|stage| stage.document.clone()).collect()
 }
 
+/// A stage that isn't listed here is refused, since it might name a collection that no barrier knows of.
 fn role_of(name: &str) -> Result<Role> {
     Ok(match name {
         "$project" | "$addFields" | "$set" | "$unset" | "$replaceRoot" | "$replaceWith" => Role::Reshapes,

@@ -51,6 +51,7 @@ pub(crate) struct Spec {
     /// disconnects or its time runs out.
     pub reads: bool,
     pub admin_only: bool,
+    /// A transaction may run it. Metrics and the slow-request log take these to be the commands for data.
     pub in_transactions: bool,
 }
 
@@ -66,7 +67,7 @@ pub(crate) enum Needs {
     Database(&'static str),
     /// This action on the collection that the first field names.
     Collection(&'static str),
-    /// This action on the `db.collection` that the first field names.
+    /// This action on the `db` or `db.collection` that the first field names.
     Namespace(&'static str),
 }
 

@@ -9,8 +9,8 @@ use crate::Request;
 
 /// The size of a first batch that the client didn't choose.
 pub(crate) const FIRST_BATCH: usize = 101;
-/// A batch of no given size ends once it has this much, so that the client and the shards work at once.
-const ENOUGH_BYTES: usize = 1 << 20;
+/// A batch of no given size reads no further once it has this much, so that the client and the shards work at once.
+const ENOUGH_BYTES: usize = 512 << 10;
 /// What a document costs in an array beside its own bytes, at most.
 const ITEM_BYTES: usize = 10;
 
@@ -69,8 +69,7 @@ impl Pager {
                 page.push(document);
                 continue;
             }
-            let Some(stream) = self.stream.as_mut().filter(|_| size.is_some() || bytes < ENOUGH_BYTES / 2)
-            else {
+            let Some(stream) = self.stream.as_mut().filter(|_| size.is_some() || bytes < ENOUGH_BYTES) else {
                 break;
             };
             let Batch { documents, last } = stream.next(size.map(|size| size - page.len())).await?;

@@ -70,7 +70,6 @@ pub(super) fn keep(
     let budget =
         request.deadline.filter(|_| !tailable).map(|deadline| deadline.saturating_duration_since(now));
     let endless = body.get("noCursorTimeout").is_some_and(|flag| flag.kind() == Kind::Bool && flag.is_true());
-    // A session's cursor lives as long as an idle session does.
     let idle_limit = if endless { SESSION_IDLE.max(limits.cursor_idle) } else { limits.cursor_idle };
     if let Some(transaction) = &request.transaction {
         transaction.note_cursor();

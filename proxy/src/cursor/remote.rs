@@ -25,9 +25,9 @@ pub(crate) struct Handle {
     ticket: Ticket,
     shard: ShardName,
     server: Arc<Server>,
-    pub namespace: Namespace,
+    pub(super) namespace: Namespace,
     /// 0 once it has ended.
-    pub id: i64,
+    pub(super) id: i64,
 }
 
 impl Handle {
@@ -45,7 +45,7 @@ impl Handle {
     }
 
     /// The shard's reply to a `getMore` with these further options.
-    pub async fn get_more(&mut self, options: Doc<'_>) -> Result<Document> {
+    pub(super) async fn get_more(&mut self, options: Doc<'_>) -> Result<Document> {
         let command = self
             .command(doc! { "getMore" => self.id, "collection" => self.namespace.collection() }, options)?;
         let reply = match self.request.is_tailable() {

@@ -20,7 +20,7 @@ pub(crate) struct Client {
     pub local: SocketAddr,
     pub identity: auth::Identity,
     /// The `client` field of its first `hello`.
-    pub metadata: OnceLock<Document>,
+    pub(super) metadata: OnceLock<Document>,
     /// Its cursors and transactions end with the connection, since it can't reach this proxy again at will.
     pub(super) load_balanced: AtomicBool,
     /// It is waiting for a reply, other than to `hello`.
@@ -30,7 +30,7 @@ pub(crate) struct Client {
 pub(crate) struct Clients {
     connected: DashMap<u64, Arc<Client>>,
     /// Names this run of the proxy to drivers.
-    pub process_id: ObjectId,
+    pub(super) process_id: ObjectId,
     started: Instant,
     pub created: AtomicU64,
     pub bytes_in: AtomicU64,
@@ -45,7 +45,7 @@ pub(super) struct Seat<'a> {
 }
 
 impl Client {
-    pub fn application(&self) -> Option<&str> {
+    pub(super) fn application(&self) -> Option<&str> {
         self.metadata.get()?.get_path("application.name")?.as_str()
     }
 }

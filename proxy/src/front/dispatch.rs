@@ -54,9 +54,7 @@ fn read(proxy: &Arc<Proxy>, client: &Arc<Client>, envelope: Envelope, command: C
     // Only writes look in document sequences, and a check of any other command must see all of it.
     let is_batch = matches!(spec.name, "insert" | "update" | "delete" | "bulkWrite");
     let command = if is_batch || command.sequences.is_empty() { command } else { command.inlined().into() };
-    let mut request = Request::new(proxy.clone(), client.clone(), spec, command)?;
-    request.unacknowledged = envelope.more_to_come;
-    Ok(request)
+    Request::new(proxy.clone(), client.clone(), spec, command)
 }
 
 async fn check(request: &Request) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use shardgate_backend::records::decision::{self, Verdict};
 use shardgate_config_store::catalog::{Catalog, Decision, Hold, ShardName};
-use shardgate_protocol::{Code, Doc, Error, Namespace, Result};
+use shardgate_protocol::{Code, Doc, Error, Namespace, Result, is_system_db};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
@@ -40,7 +40,7 @@ impl Request {
                 touches.iter().filter_map(Touch::namespace).try_for_each(databases::check_writable)?;
             }
 
-            let unplaced = |db: &&str| !catalog.databases.contains_key(*db) && !databases::is_system(db);
+            let unplaced = |db: &&str| !catalog.databases.contains_key(*db) && !is_system_db(db);
             let wanted = |db: &&str| access == Access::Write || !looked_for.iter().any(|seen| seen == db);
             if let Some(db) = touches.iter().map(Touch::db).filter(unplaced).find(wanted) {
                 drop(ticket);

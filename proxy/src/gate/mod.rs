@@ -105,7 +105,7 @@ impl Gate {
     }
 
     /// Obeys a hold's decision record without waiting for the config store.
-    pub fn obey(&self, attempt: Id, decision: Decision) {
+    fn obey(&self, attempt: Id, decision: Decision) {
         self.publish(|source| {
             source.catalog.holds.contains_key(&attempt)
                 && source.decisions.insert(attempt, decision).is_none()
@@ -157,7 +157,7 @@ impl Gate {
         self.until(|| self.is_empty()).await;
     }
 
-    pub fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         self.stripes.iter().all(|stripe| stripe.lock().running.is_empty())
     }
 

@@ -107,7 +107,7 @@ impl Ticket {
 
     /// Whether any write to this collection needs a [note](Ticket::note).
     pub fn is_moving(&self, namespace: &Namespace) -> bool {
-        self.moves(namespace, &KeySet::all()).next().is_some()
+        self.0.moves(namespace, &KeySet::all()).next().is_some()
     }
 
     /// Describes a write to `keys`, before it is sent. The migrator hears of it once the ticket is dropped.
@@ -115,7 +115,7 @@ impl Ticket {
     /// A write ticket that is never given a note counts as having written anything that it touches.
     /// One that is given any must be given all.
     pub fn note(&self, namespace: &Namespace, keys: &KeySet, note: Note) {
-        let reached = self.moves(namespace, keys).map(|plan| (plan.id, note.clone()));
+        let reached = self.0.moves(namespace, keys).map(|plan| (plan.id, note.clone()));
         self.0.notes.lock().get_or_insert_default().extend(reached);
     }
 
@@ -141,10 +141,6 @@ impl Ticket {
         let Claim { gate, slot, .. } = &*self.0;
         gate.stripes[slot.stripe].lock().running[slot.key].resting = true;
         gate.wake_barriers();
-    }
-
-    fn moves(&self, namespace: &Namespace, keys: &KeySet) -> impl Iterator<Item = &Move> {
-        self.0.moves(namespace, keys)
     }
 }
 

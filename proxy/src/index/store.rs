@@ -102,7 +102,7 @@ impl Store<'_> {
 }
 
 /// The spans that each shard may have an entry of.
-pub(super) fn by_shard(entries: &Collection, spans: &[Span]) -> BTreeMap<ShardName, Vec<Span>> {
+fn by_shard(entries: &Collection, spans: &[Span]) -> BTreeMap<ShardName, Vec<Span>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for span in spans {
         for shard in entries.chunks.owners_of(&KeySet::from_iter([keys_in(span)])) {

@@ -8,12 +8,12 @@ use futures::{StreamExt, stream};
 use shardgate_backend::Shard as Backend;
 use shardgate_config_store::NodeReport;
 use shardgate_config_store::catalog::{Catalog, Collection, Member, Role, Shard, ShardName, Version};
-use shardgate_protocol::{Doc, Document, Id, Namespace, Result, doc};
+use shardgate_protocol::{Doc, Document, Id, Namespace, Result, doc, is_system_db};
 
 use super::{ask_other_proxies, briefly, size_pipeline};
 use crate::cluster::ask_migrator;
 use crate::commands::Needs;
-use crate::{Proxy, Request, auth, databases};
+use crate::{Proxy, Request, auth};
 
 /// Commands at once on each shard.
 const AT_ONCE: usize = 8;
@@ -61,8 +61,7 @@ pub(super) async fn report(request: Arc<Request>) -> Result<Document> {
     let connected = connected.ok().map(BTreeMap::from_iter);
     let members =
         catalog.members.values().map(|it| member(&catalog, it, connected.as_ref(), clients.get(&it.id)));
-    let users_collections =
-        catalog.collections.values().filter(|it| !databases::is_system(it.namespace.db()));
+    let users_collections = catalog.collections.values().filter(|it| !is_system_db(it.namespace.db()));
     let (moves, direct) = (moves.unwrap_or_default(), direct.unwrap_or_default());
     let listed = |reply, name| Document::get_array(reply, name).unwrap_or_default().as_array_value();
     Ok(doc! {
@@ -92,8 +91,7 @@ async fn survey(proxy: &Proxy, catalog: &Catalog, name: &ShardName) -> Result<Ho
     let listing =
         briefly(backend.run(doc! { "listDatabases" => 1, "nameOnly" => true, "$db" => "admin" })).await?;
     let names = listing.get_array("databases").unwrap_or_default().docs().filter_map(|it| it.get_str("name"));
-    let totals =
-        Vec::from_iter(names.filter(|db| !databases::is_system(db)).map(|db| database_size(&backend, db)));
+    let totals = Vec::from_iter(names.filter(|db| !is_system_db(db)).map(|db| database_size(&backend, db)));
     let present = catalog.collections.values().filter(|collection| collection.involves(name));
     let parts = Vec::from_iter(present.map(|collection| collection_size(&backend, &collection.namespace)));
 

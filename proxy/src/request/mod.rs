@@ -41,8 +41,6 @@ pub(crate) struct Request {
     /// From `maxTimeMS`.
     pub deadline: Option<Instant>,
     pub received: Instant,
-    /// The client asked for no reply.
-    pub unacknowledged: bool,
     read_concern: Option<Document>,
     /// `apiVersion`, `apiStrict`, `apiDeprecationErrors` and `comment`, which go on every backend command.
     passed_on: Document,
@@ -122,7 +120,6 @@ impl Request {
             read_preference,
             deadline,
             received,
-            unacknowledged: false,
             read_concern,
             passed_on,
             operation_time: AtomicU64::new(0),

@@ -218,7 +218,7 @@ impl Run {
     }
 
     /// An `aggregate` command under this pipeline's collation and variables, open for more options.
-    pub fn command(&self, namespace: Option<&Namespace>, stages: &[Document], batch_size: usize) -> Builder {
+    fn command(&self, namespace: Option<&Namespace>, stages: &[Document], batch_size: usize) -> Builder {
         let mut command = pipeline::command(namespace, stages).without(&[]);
         command.extend(self.settings.options.iter()).put("cursor", doc! { "batchSize" => batch_size });
         command.put("let", Some(&self.variables).filter(|variables| !variables.is_empty()));
@@ -232,12 +232,7 @@ impl Run {
     }
 
     /// Runs stages that name no collection over `rows`.
-    pub async fn evaluate(
-        &self,
-        shard: &ShardName,
-        rows: &[Document],
-        stages: &[Document],
-    ) -> Result<BoxStream> {
+    async fn evaluate(&self, shard: &ShardName, rows: &[Document], stages: &[Document]) -> Result<BoxStream> {
         cursor::open(&self.settings.evaluator, self.ticket(), shard, self.over(rows, stages).finish()).await
     }
 

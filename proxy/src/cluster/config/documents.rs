@@ -67,7 +67,7 @@ pub(super) fn of(catalog: &Catalog, name: &str) -> Vec<Document> {
     }
 }
 
-pub(crate) fn shards(catalog: &Catalog) -> Vec<Document> {
+pub(in crate::cluster) fn shards(catalog: &Catalog) -> Vec<Document> {
     let describe = catalog.shards.values().map(|shard| {
         doc! {
             "_id" => shard.name,
