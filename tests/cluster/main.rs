@@ -1,5 +1,6 @@
 //! Cluster commands, DDL, the `config` database and the balancer, on real servers.
 
+mod aliases;
 mod balancer;
 mod chunks;
 mod config;

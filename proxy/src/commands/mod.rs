@@ -1,5 +1,6 @@
 //! The table of commands. A command that isn't listed is refused, so nothing reaches a shard by accident.
 
+mod aliases;
 mod listing;
 mod operations;
 mod passthrough;
@@ -14,6 +15,7 @@ use std::sync::{Arc, LazyLock};
 use futures::future::BoxFuture;
 use shardgate_protocol::{Code, Document, Error, Result, doc};
 
+pub(crate) use aliases::respell;
 pub(crate) use operations::present_operation;
 pub(crate) use passthrough::on_any_shard;
 pub(crate) use server::server_info;

@@ -45,6 +45,7 @@ pub(super) async fn dispatch(
 
 fn read(proxy: &Arc<Proxy>, client: &Arc<Client>, envelope: Envelope, command: Command) -> Result<Request> {
     command.validate()?;
+    let command = commands::respell(command);
     let spec = commands::find(command.name())?;
     if envelope.legacy && !hello::is_hello(spec.name) {
         let message =
