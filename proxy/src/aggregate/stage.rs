@@ -2,7 +2,6 @@
 
 use shardgate_protocol::{Code, Doc, Document, Error, Kind, Result, Value, doc};
 
-/// A stage that isn't listed here is refused, since it might name a collection that no barrier knows of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     /// Gives one document for each that it is given.
@@ -56,6 +55,11 @@ impl Stage {
 
     pub fn argument(&self) -> Value<'_> {
         self.document.iter().next().map_or(Value::NULL, |element| element.value)
+    }
+
+    /// The argument, or an empty document if it is anything else.
+    pub fn options(&self) -> Doc<'_> {
+        self.argument().as_doc().unwrap_or_default()
     }
 
     /// The argument, if this is a `name` stage and it is a document.
@@ -127,6 +131,7 @@ pub(super) fn documents(stages: &[Stage]) -> Vec<Document> {
     stages.iter().map(|stage| stage.document.clone()).collect()
 }
 
+/// A stage that isn't listed here is refused, since it might name a collection that no barrier knows of.
 fn role_of(name: &str) -> Result<Role> {
     Ok(match name {
         "$project" | "$addFields" | "$set" | "$unset" | "$replaceRoot" | "$replaceWith" => Role::Reshapes,

@@ -1,5 +1,6 @@
 //! The table of commands. A command that isn't listed is refused, so nothing reaches a shard by accident.
 
+mod aliases;
 mod listing;
 mod operations;
 mod passthrough;
@@ -14,6 +15,7 @@ use std::sync::{Arc, LazyLock};
 use futures::future::BoxFuture;
 use shardgate_protocol::{Code, Document, Error, Result, doc};
 
+pub(crate) use aliases::respell;
 pub(crate) use operations::present_operation;
 pub(crate) use passthrough::on_any_shard;
 pub(crate) use server::server_info;
@@ -51,6 +53,7 @@ pub(crate) struct Spec {
     /// disconnects or its time runs out.
     pub reads: bool,
     pub admin_only: bool,
+    /// A transaction may run it. Metrics and the slow-request log take these to be the commands for data.
     pub in_transactions: bool,
 }
 
@@ -66,7 +69,7 @@ pub(crate) enum Needs {
     Database(&'static str),
     /// This action on the collection that the first field names.
     Collection(&'static str),
-    /// This action on the `db.collection` that the first field names.
+    /// This action on the `db` or `db.collection` that the first field names.
     Namespace(&'static str),
 }
 

@@ -9,8 +9,8 @@ use crate::Request;
 
 /// The size of a first batch that the client didn't choose.
 pub(crate) const FIRST_BATCH: usize = 101;
-/// A batch of no given size ends once it has this much, so that the client and the shards work at once.
-const ENOUGH_BYTES: usize = 1 << 20;
+/// A batch of no given size reads no further once it has this much, so that the client and the shards work at once.
+const ENOUGH_BYTES: usize = 512 << 10;
 /// What a document costs in an array beside its own bytes, at most.
 const ITEM_BYTES: usize = 10;
 
@@ -25,6 +25,12 @@ pub(crate) struct Paging {
 }
 
 impl Paging {
+    /// From the `batchSize` and `singleBatch` options of `find`.
+    pub fn from_find_options(request: &Request) -> Result<Paging> {
+        let first = request.count_option("batchSize")?;
+        Ok(Paging { first, single: request.body().flag("singleBatch"), partial: false })
+    }
+
     /// From the `cursor: {batchSize}` option of `aggregate` and the `list` commands.
     pub fn from_cursor_option(request: &Request) -> Result<Paging> {
         let size = request.doc_option("cursor")?.and_then(|cursor| cursor.get("batchSize"));
@@ -63,8 +69,7 @@ impl Pager {
                 page.push(document);
                 continue;
             }
-            let Some(stream) = self.stream.as_mut().filter(|_| size.is_some() || bytes < ENOUGH_BYTES / 2)
-            else {
+            let Some(stream) = self.stream.as_mut().filter(|_| size.is_some() || bytes < ENOUGH_BYTES) else {
                 break;
             };
             let Batch { documents, last } = stream.next(size.map(|size| size - page.len())).await?;

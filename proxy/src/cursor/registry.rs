@@ -11,13 +11,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::page::Pager;
 use super::{Handle, spool};
+use crate::front::SESSION_MINUTES;
 use crate::gate::{Slot, Ticket};
 use crate::metrics::Limit;
 use crate::request::Owner;
 use crate::{Proxy, Request};
 
 /// A cursor with `noCursorTimeout` still ends with its session, as on `mongod`.
-const SESSION_IDLE: Duration = Duration::from_secs(30 * 60);
+const SESSION_IDLE: Duration = Duration::from_secs(SESSION_MINUTES as u64 * 60);
 
 #[derive(Default)]
 pub(crate) struct Cursors(DashMap<i64, Arc<Cursor>>);
@@ -69,7 +70,6 @@ pub(super) fn keep(
     let budget =
         request.deadline.filter(|_| !tailable).map(|deadline| deadline.saturating_duration_since(now));
     let endless = body.get("noCursorTimeout").is_some_and(|flag| flag.kind() == Kind::Bool && flag.is_true());
-    // A session's cursor lives as long as an idle session does.
     let idle_limit = if endless { SESSION_IDLE.max(limits.cursor_idle) } else { limits.cursor_idle };
     if let Some(transaction) = &request.transaction {
         transaction.note_cursor();

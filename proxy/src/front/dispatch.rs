@@ -45,6 +45,7 @@ pub(super) async fn dispatch(
 
 fn read(proxy: &Arc<Proxy>, client: &Arc<Client>, envelope: Envelope, command: Command) -> Result<Request> {
     command.validate()?;
+    let command = commands::respell(command);
     let spec = commands::find(command.name())?;
     if envelope.legacy && !hello::is_hello(spec.name) {
         let message =
@@ -54,9 +55,7 @@ fn read(proxy: &Arc<Proxy>, client: &Arc<Client>, envelope: Envelope, command: C
     // Only writes look in document sequences, and a check of any other command must see all of it.
     let is_batch = matches!(spec.name, "insert" | "update" | "delete" | "bulkWrite");
     let command = if is_batch || command.sequences.is_empty() { command } else { command.inlined().into() };
-    let mut request = Request::new(proxy.clone(), client.clone(), spec, command)?;
-    request.unacknowledged = envelope.more_to_come;
-    Ok(request)
+    Request::new(proxy.clone(), client.clone(), spec, command)
 }
 
 async fn check(request: &Request) -> Result<()> {

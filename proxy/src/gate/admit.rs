@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_backend::records::decision::{self, Verdict};
-use shardgate_config_store::catalog::{Catalog, Decision, Hold};
-use shardgate_protocol::{Code, Doc, Error, Namespace, Result};
+use shardgate_config_store::catalog::{Catalog, Decision, Hold, ShardName};
+use shardgate_protocol::{Code, Doc, Error, Namespace, Result, is_system_db};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
@@ -40,7 +40,7 @@ impl Request {
                 touches.iter().filter_map(Touch::namespace).try_for_each(databases::check_writable)?;
             }
 
-            let unplaced = |db: &&str| !catalog.databases.contains_key(*db) && !databases::is_system(db);
+            let unplaced = |db: &&str| !catalog.databases.contains_key(*db) && !is_system_db(db);
             let wanted = |db: &&str| access == Access::Write || !looked_for.iter().any(|seen| seen == db);
             if let Some(db) = touches.iter().map(Touch::db).filter(unplaced).find(wanted) {
                 drop(ticket);
@@ -94,6 +94,14 @@ impl Request {
     ) -> Result<(Ticket, Route)> {
         let plan = |catalog: &Arc<Catalog>| {
             target::route(catalog, namespace, filter, collation).map(|(route, touch)| (route, vec![touch]))
+        };
+        self.admit(Access::Read, plan).await
+    }
+
+    /// Admits a read about the request's database as a whole, and returns its primary.
+    pub async fn route_database(&self) -> Result<(Ticket, ShardName)> {
+        let plan = |catalog: &Arc<Catalog>| {
+            Ok((target::primary(catalog, &self.db)?.clone(), vec![Touch::Database(self.db.clone())]))
         };
         self.admit(Access::Read, plan).await
     }
