@@ -23,6 +23,7 @@ mod read_preference;
 pub mod records;
 mod server;
 mod shard;
+mod site;
 pub mod terms;
 mod tls;
 mod topology;

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::connection::Connection;
 use crate::login::Who;
 use crate::metrics::Counted;
-use crate::monitor::Site;
+use crate::site::Site;
 use crate::{Description, Login};
 
 /// A request that has waited this long is stuck behind slow ones, and may take an extra turn.

@@ -16,9 +16,9 @@ use crate::connection::Stage;
 use crate::error::unreachable;
 use crate::exchange::Exchange;
 use crate::login::Who;
-use crate::monitor::Site;
 use crate::pool::{Lane, Pool, Pooled};
 use crate::protection::Finding;
+use crate::site::Site;
 use crate::{Description, Login, Pin, ReadPreference, Role, SendError, journal};
 
 pub struct Server {

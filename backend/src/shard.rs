@@ -9,7 +9,7 @@ use tokio::time::timeout_at;
 
 use crate::address::Target;
 use crate::backends::Member;
-use crate::monitor::{Site, View};
+use crate::site::{Site, View};
 use crate::{Cursor, Login, Pin, ReadPreference, SendError, Server};
 
 /// How long a request waits to learn whether a standalone that was down is back.
