@@ -1,7 +1,5 @@
 //! Pool, latency and error metrics, by shard.
 
-use std::sync::Arc;
-
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
@@ -91,11 +89,6 @@ impl Metrics {
     /// A removed shard must not look like one that is down.
     pub(crate) fn forget(&self, name: &str) {
         let _ = self.up.remove_label_values(&[name]);
-    }
-
-    /// Metrics that nobody scrapes, for default options.
-    pub fn unregistered() -> Arc<Metrics> {
-        Arc::new(Metrics::new(&Registry::new()))
     }
 }
 

@@ -5,18 +5,10 @@
 
 use crate::{Array, Doc, Document, KeyPattern, KeyRange, Value, array, doc};
 
-/// A filter for the documents whose keys are in none of `ranges`.
+/// A filter for the documents whose keys are in none of the ranges. A range that comes with an `_id`
+/// excludes only that one of its documents.
 ///
 /// `collated` says that the command may run under a collation, which needs a slower form.
-pub fn outside<'a>(
-    pattern: &KeyPattern,
-    ranges: impl IntoIterator<Item = &'a KeyRange>,
-    collated: bool,
-) -> Document {
-    excluding(pattern, ranges.into_iter().map(|range| (range, None)), collated)
-}
-
-/// [`outside`], where a range that comes with an `_id` excludes only that one of its documents.
 pub fn excluding<'a>(
     pattern: &KeyPattern,
     parts: impl IntoIterator<Item = (&'a KeyRange, Option<Value<'a>>)>,

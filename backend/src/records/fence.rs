@@ -8,7 +8,7 @@ use shardgate_protocol::{Document, Id, Result, cursor, doc};
 
 use crate::{Server, Shard};
 
-pub const COLLECTION: &str = "fences";
+const COLLECTION: &str = "fences";
 
 /// Durable once this returns, but a given secondary may not have it yet: see [`is_visible`].
 pub async fn write(shard: &Shard, member: Id) -> Result<()> {

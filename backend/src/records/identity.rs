@@ -5,7 +5,7 @@ use shardgate_protocol::{Doc, Document, Id, Result, cursor, doc};
 use crate::Shard;
 use crate::error::misconfigured;
 
-pub const COLLECTION: &str = "identity";
+const COLLECTION: &str = "identity";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {

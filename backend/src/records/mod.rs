@@ -34,12 +34,7 @@ pub fn check_format(collection: &str, record: Doc<'_>) -> Result<()> {
 ///
 /// A write that changes nothing still waits for its write concern, so the loser of a race never
 /// acts on a winner that could be rolled back.
-pub async fn insert_once(
-    shard: &Shard,
-    collection: &str,
-    id: impl Put,
-    fields: Document,
-) -> Result<Document> {
+async fn insert_once(shard: &Shard, collection: &str, id: impl Put, fields: Document) -> Result<Document> {
     let command = doc! {
         "findAndModify" => collection,
         "query" => doc! { "_id" => id },

@@ -8,7 +8,7 @@ use shardgate_protocol::{Code, Document, Error, Id, Result};
 use super::{Catalog, Version};
 
 /// The most operations that may wait or run at once.
-pub const MAX_OPERATIONS: usize = 1000;
+const MAX_OPERATIONS: usize = 1000;
 
 /// The command that the balancer submits for each of its moves.
 pub const BALANCER_MOVE: &str = "_balancerMove";

@@ -6,7 +6,7 @@ use shardgate_protocol::{Code, Doc, Document, Error, Result, Value, doc};
 
 use super::{Catalog, Collection};
 
-pub const DEFAULT_CHUNK_MEGABYTES: u32 = 64;
+const DEFAULT_CHUNK_MEGABYTES: u32 = 64;
 pub const MEGABYTE: u64 = 1 << 20;
 
 /// The documents, and what they were found to say.

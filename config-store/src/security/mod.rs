@@ -62,7 +62,7 @@ impl Security {
         Ok(Security(Protection::Tls(Identity::load(files)?)))
     }
 
-    pub fn is_protected(&self) -> bool {
+    pub(crate) fn is_protected(&self) -> bool {
         self.identity().is_some()
     }
 
