@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use shardgate_backend::{Backends, Shard};
-use shardgate_config_store::catalog::{Catalog, Change, Role, Scope, ShardName, Version};
+use shardgate_config_store::catalog::{Catalog, Change, Scope, ShardName, Version};
 use shardgate_config_store::question::{Answer, Barrier, Notes, Question, WaitsFor};
 use shardgate_config_store::{Membership, is_unavailable};
 use shardgate_protocol::{Error, Result};
@@ -103,8 +103,8 @@ impl Context {
     /// [`Context::barrier`], with the notes of each proxy that is still a member.
     pub async fn pass(&self, barrier: Barrier) -> Result<Vec<Notes>> {
         let (catalog, barrier) = (self.catalog(), &barrier);
-        let proxies = catalog.members.values().filter(|member| member.role == Role::Proxy);
-        let answers = proxies.map(|proxy| async move {
+
+        let answers = catalog.proxies().map(|proxy| async move {
             let _listed = self.board.waiting_for(proxy, barrier);
             match self.membership.ask(proxy.id, Question::Barrier(barrier.clone())).await? {
                 None => Ok(None),
@@ -149,6 +149,25 @@ impl Context {
             tokio::time::sleep(pause).await;
             pause = MAX_PAUSE.min(pause * 2);
         }
+    }
+
+    /// Like [`Context::persist`], but tries again only after an error that `passes`.
+    pub async fn outlast<T, F>(
+        &self,
+        what: &str,
+        passes: impl Fn(&Error) -> bool,
+        attempt: impl Fn() -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let once = || async {
+            match attempt().await {
+                Err(error) if passes(&error) => Err(error),
+                verdict => Ok(verdict),
+            }
+        };
+        self.persist(what, once).await
     }
 
     /// Runs `task` until it ends or this migrator does.

@@ -74,6 +74,11 @@ pub(crate) async fn revive(cx: Context) {
     }
 }
 
+/// The shards that no operator has declared dead.
+pub(crate) fn living(catalog: &Catalog) -> impl Iterator<Item = &ShardName> {
+    catalog.shards.keys().filter(|shard| !is_dead(catalog, shard))
+}
+
 /// Whether an operator has declared every server of the shard dead.
 pub(crate) fn is_dead(catalog: &Catalog, shard: &ShardName) -> bool {
     catalog.shard(shard).is_ok_and(|shard| {
@@ -121,7 +126,7 @@ pub(crate) async fn shut_out_strangers(cx: &Context) -> Result<()> {
 }
 
 fn living_shards(cx: &Context, catalog: &Catalog) -> Result<Vec<Arc<Shard>>> {
-    catalog.shards.keys().filter(|name| !is_dead(catalog, name)).map(|name| cx.shard(name)).collect()
+    living(catalog).map(|name| cx.shard(name)).collect()
 }
 
 async fn fence_everywhere(catalog: &Catalog, shards: &[Arc<Shard>], member: Id) -> Result<()> {

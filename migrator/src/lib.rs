@@ -8,6 +8,7 @@ mod check;
 mod context;
 mod fence;
 mod index;
+mod listing;
 mod load;
 mod locks;
 mod metrics;

@@ -55,6 +55,11 @@ impl KeyPattern {
         Ok(KeyPattern { fields, declared: declared.to_document() })
     }
 
+    /// `{_id: 1}`.
+    pub fn by_id() -> KeyPattern {
+        KeyPattern::parse(crate::doc! { "_id" => 1 }.doc()).expect("a valid key")
+    }
+
     pub fn fields(&self) -> &[KeyField] {
         &self.fields
     }
@@ -322,5 +327,24 @@ impl KeyRange {
             min: (&self.min).max(&other.min).clone(),
             max: (&self.max).min(&other.max).clone(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doc;
+
+    #[test]
+    fn a_unique_index_must_start_with_the_key_and_compare_bytes() {
+        let key = KeyPattern::parse(doc! { "a" => "hashed" }.doc()).unwrap();
+        let unique = |pattern: Document| doc! { "key" => pattern, "unique" => true };
+        assert!(key.can_enforce(unique(doc! { "a" => -1, "b" => 1 }).doc()));
+        assert!(key.can_enforce(doc! { "key" => doc! { "b" => 1 } }.doc()));
+        assert!(!key.can_enforce(unique(doc! { "b" => 1, "a" => 1 }).doc()));
+        assert!(!key.can_enforce(unique(doc! { "_id" => 1, "b" => 1 }).doc()));
+        assert!(
+            !key.can_enforce(unique(doc! { "a" => 1 }).with("collation", doc! { "locale" => "en" }).doc())
+        );
     }
 }

@@ -69,6 +69,20 @@ impl Collection {
         }
     }
 
+    /// An [unsplittable](Collection::unsplittable) collection, all of it on `owner`.
+    pub fn unsharded(
+        namespace: Namespace,
+        id: Id,
+        owner: ShardName,
+        collation: Option<Document>,
+    ) -> Collection {
+        Collection {
+            unsplittable: true,
+            collation,
+            ..Collection::new(namespace, id, KeyPattern::by_id(), owner)
+        }
+    }
+
     /// The default collation as any shard takes it: without its ICU version, which differs between builds.
     pub fn portable_collation(&self) -> Option<Document> {
         self.collation.as_ref().map(|collation| collation.without(&["version"]).finish())
@@ -255,7 +269,7 @@ fn moving(namespace: &Namespace) -> Error {
 }
 
 /// The range that holds the same documents under `key`, which starts with the fields of `range`.
-pub fn extended(range: &KeyRange, key: &KeyPattern) -> KeyRange {
+pub(super) fn extended(range: &KeyRange, key: &KeyPattern) -> KeyRange {
     let top = if range.max.is_max() { Value::MAX_KEY } else { Value::MIN_KEY };
     KeyRange { min: key.pad(range.min.doc(), Value::MIN_KEY), max: key.pad(range.max.doc(), top) }
 }

@@ -182,7 +182,7 @@ fn index_mut<'a>(catalog: &'a mut Catalog, namespace: &Namespace, id: Id) -> Res
 fn spread(catalog: &Catalog, index: &GlobalIndex) -> Result<Collection> {
     let shards: Vec<_> = catalog.shards.values().filter(|shard| !shard.draining).collect();
     let first = shards.first().ok_or_else(|| Error::new(Code::SHARD_NOT_FOUND, "no shard takes data"))?;
-    let key = KeyPattern::parse(doc! { "_id" => 1 }.doc())?;
+    let key = KeyPattern::by_id();
     let KeyRange { max, .. } = key.whole_range();
     let mut entries = Collection::new(index.entries.clone(), index.id, key, first.name.clone());
     entries.placed_at = catalog.version;

@@ -1,5 +1,7 @@
 //! The proxies and migrators that barriers must wait for.
 
+use std::sync::Arc;
+
 use imbl::OrdSet;
 use serde::{Deserialize, Serialize};
 use shardgate_protocol::{Code, Error, Id, Result};
@@ -38,6 +40,10 @@ pub struct Member {
 }
 
 impl Catalog {
+    pub fn proxies(&self) -> impl Iterator<Item = &Arc<Member>> {
+        self.members.values().filter(|member| member.role == Role::Proxy)
+    }
+
     /// False during an upgrade, when what came with `format` must not be used yet.
     pub fn all_members_know(&self, format: u32) -> bool {
         self.members.values().all(|member| member.format >= format)

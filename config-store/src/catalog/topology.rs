@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use shardgate_protocol::{Code, Document, Error, Kind, Namespace, Put, Result};
 
 use super::{Catalog, Version};
+use crate::errors::illegal;
 
 /// Cloning is cheap.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -241,13 +242,9 @@ impl TopologyChange {
 fn check_replaceable(catalog: &Catalog, name: &ShardName) -> Result<()> {
     let shard = catalog.shard(name)?;
     if catalog.shards.values().all(|other| other.draining || other.name == *name) {
-        return Err(illegal("Operation not allowed because it would remove the last shard".into()));
+        return Err(illegal("Operation not allowed because it would remove the last shard"));
     }
     shard.zones.iter().try_for_each(|zone| catalog.check_zone_survives(zone, name))
-}
-
-fn illegal(message: String) -> Error {
-    Error::new(Code::ILLEGAL_OPERATION, message)
 }
 
 fn remove_database<V: Clone>(map: &mut OrdMap<Namespace, V>, database: &str) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use shardgate_config_store::catalog::{Catalog, Change, Chunk, Collection, CollectionChange, Role, Version};
+use shardgate_config_store::catalog::{Catalog, Change, Chunk, Collection, CollectionChange, Version};
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Id, Key, KeyRange, Namespace, Result, doc};
 use tokio::sync::Semaphore;
@@ -83,9 +83,9 @@ pub(super) async fn run(cx: Context) {
 }
 
 async fn ask_proxies(cx: &Context, catalog: &Catalog) -> HashMap<Namespace, u64> {
-    let proxies = catalog.members.values().filter(|member| member.role == Role::Proxy);
-    let asking =
-        Vec::from_iter(proxies.map(|proxy| timeout(TICK, cx.membership.ask(proxy.id, Question::Written))));
+    let asking = Vec::from_iter(
+        catalog.proxies().map(|proxy| timeout(TICK, cx.membership.ask(proxy.id, Question::Written))),
+    );
     let mut written = HashMap::new();
     for answer in join_all(asking).await {
         let Ok(Ok(Some(Answer::Written(counts)))) = answer else { continue };

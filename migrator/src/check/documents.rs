@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shardgate_config_store::catalog::{Catalog, Collection, Scope, ShardName};
-use shardgate_protocol::{
-    Array, Code, Doc, Document, Error, Id, Key, KeyPattern, KeyRange, Namespace, Result, Value, doc,
-};
+use shardgate_protocol::{Array, Code, Doc, Document, Error, Id, Key, KeyRange, Namespace, Result, doc};
 
 use super::{Finding, repair};
 use crate::context::Context;
+use crate::listing::shows_multikey;
 use crate::mover::{Requests, Scan, Side};
 
 /// A step starts no further range after this long.
@@ -71,9 +70,8 @@ pub(super) async fn step(
 /// The collection as the catalog places it. An unsharded one is a single chunk on the primary.
 pub(super) fn placement(catalog: &Catalog, namespace: &Namespace) -> Option<Arc<Collection>> {
     catalog.collections.get(namespace).cloned().or_else(|| {
-        let key = KeyPattern::parse(doc! { "_id" => 1 }.doc()).ok()?;
         let primary = catalog.primary(namespace.db()).ok()?.clone();
-        Some(Arc::new(unindexed(&Collection::new(namespace.clone(), Id::default(), key, primary))))
+        Some(Arc::new(Collection::unsharded(namespace.clone(), Id::default(), primary, None)))
     })
 }
 
@@ -206,7 +204,7 @@ async fn array_keys(side: &Side) -> Result<Option<Finding>> {
     let find = doc! { "find" => namespace.collection(), "hint" => index.name };
     let plan =
         side.read(doc! { "explain" => find, "verbosity" => "queryPlanner", "$db" => namespace.db() }).await?;
-    if !is_multikey(plan.doc()) {
+    if !shows_multikey(plan.doc()) {
         return Ok(None);
     }
     let paths = side.key.fields().iter().flat_map(|field| {
@@ -223,10 +221,6 @@ async fn array_keys(side: &Side) -> Result<Option<Finding>> {
     let finding =
         Finding { more: doc! { "ids" => found.examples }, ..Finding::new("ArrayShardKey", description) };
     Ok((found.found > 0).then(|| finding.on(&side.name)))
-}
-
-fn is_multikey(plan: Doc<'_>) -> bool {
-    plan.flag("isMultiKey") || plan.values().filter_map(Value::children).any(is_multikey)
 }
 
 impl Strays {
@@ -260,7 +254,9 @@ impl Strays {
 
 #[cfg(test)]
 mod tests {
+
     use shardgate_config_store::catalog::Chunk;
+    use shardgate_protocol::KeyPattern;
 
     use super::*;
 

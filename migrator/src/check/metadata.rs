@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use shardgate_config_store::catalog::{Catalog, Collection, Scope, ShardName, in_database};
-use shardgate_protocol::{Code, Document, INTERNAL_DB, Namespace, Result, doc};
+use shardgate_protocol::{Code, Document, Namespace, Result, doc, is_system_db};
 
 use super::specs::{Spec, Specs, compare};
 use super::{Finding, confirmed, users};
 use crate::context::Context;
+use crate::listing;
 use crate::mover::KeyIndex;
 
 /// A shard's `listCollections` entries for one database, by name.
@@ -35,12 +36,8 @@ async fn databases(cx: &Context, findings: &mut Vec<Finding>) -> BTreeSet<String
     let catalog = cx.catalog();
     let mut names: BTreeSet<String> = catalog.databases.keys().cloned().collect();
     for shard in catalog.shards.keys() {
-        let list = doc! { "listDatabases" => 1, "nameOnly" => true, "$db" => "admin" };
-        match async { cx.shard(shard)?.run(list).await }.await {
-            Ok(reply) => {
-                let listed = reply.get_array("databases").unwrap_or_default().docs();
-                names.extend(listed.filter_map(|entry| entry.get_str("name")).map(String::from));
-            }
+        match async { listing::databases(&*cx.shard(shard)?).await }.await {
+            Ok(listed) => names.extend(listed),
             Err(error) => findings.push(Finding::unchecked("the databases", shard, &error)),
         }
     }
@@ -48,7 +45,7 @@ async fn databases(cx: &Context, findings: &mut Vec<Finding>) -> BTreeSet<String
 }
 
 async fn look(cx: &Context, db: &str, only: Option<&str>) -> Vec<Finding> {
-    if matches!(db, "admin" | "config" | "local" | INTERNAL_DB) {
+    if is_system_db(db) {
         return Vec::new();
     }
     let catalog = cx.catalog();
@@ -152,8 +149,7 @@ async fn indexes(
             found => drop(found?),
         }
     }
-    let listed =
-        backend.read_all(doc! { "listIndexes" => namespace.collection(), "$db" => namespace.db() }).await?;
+    let listed = listing::indexes(&backend, namespace).await?;
     Ok(listed.iter().map(|it| (it.get_str("name").unwrap_or_default().into(), Spec::of(it.doc()))).collect())
 }
 

@@ -7,6 +7,7 @@ use shardgate_protocol::{Document, Result, doc};
 use super::Finding;
 use super::specs::{Spec, Specs, compare};
 use crate::context::Context;
+use crate::users::own_account;
 
 struct Accounts {
     users: Specs,
@@ -48,6 +49,6 @@ async fn read(cx: &Context, shard: &ShardName) -> Result<Accounts> {
     Ok(Accounts {
         users: by_id(all("system.users").await?),
         roles: by_id(all("system.roles").await?),
-        own: shard.account().await?.map(|(db, name)| format!("{db}.{name}")),
+        own: own_account(&shard).await?,
     })
 }

@@ -15,6 +15,7 @@ use shardgate_protocol::{Code, Document, Error, Id, KeyPattern, Namespace, Resul
 
 use super::{Subject, specs};
 use crate::context::Context;
+use crate::listing;
 use crate::mover::is_transient;
 
 const RECORD_EVERY: Duration = Duration::from_secs(1);
@@ -225,7 +226,7 @@ async fn set_unique(cx: &Context, collection: &Collection, names: &[&str], uniqu
 }
 
 async fn list_indexes(cx: &Context, shard: &ShardName, namespace: &Namespace) -> Result<Vec<Document>> {
-    cx.shard(shard)?.read_all(doc! { "listIndexes" => namespace.collection(), "$db" => namespace.db() }).await
+    listing::indexes(&*cx.shard(shard)?, namespace).await
 }
 
 /// Tries again for as long as the failure is one that passes.
@@ -233,12 +234,6 @@ async fn patiently<T, F>(cx: &Context, namespace: &Namespace, attempt: impl Fn()
 where
     F: Future<Output = Result<T>>,
 {
-    let passing = |error: &Error| is_transient(error) || shardgate_config_store::is_unavailable(error);
-    let once = || async {
-        match attempt().await {
-            Err(error) if passing(&error) => Err(error),
-            verdict => Ok(verdict),
-        }
-    };
-    cx.persist(&format!("build a global index on {namespace}"), once).await
+    let passes = |error: &Error| is_transient(error) || shardgate_config_store::is_unavailable(error);
+    cx.outlast(&format!("build a global index on {namespace}"), passes, attempt).await
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use futures::future::try_join_all;
 use shardgate_backend::records::entries::{self, BATCH, Entry, EntryId};
 use shardgate_backend::terms::{Held, read_lasting};
-use shardgate_config_store::catalog::{Catalog, Role, Scope, ShardName};
+use shardgate_config_store::catalog::{Catalog, Scope, ShardName};
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::index::Holder;
 use shardgate_protocol::{Code, Command, Document, Error, Key, Kind, Namespace, Result, doc};
@@ -120,7 +120,7 @@ impl Subject<'_> {
     pub async fn drain(&self) -> Result<()> {
         let catalog = self.cx.membership.sync().await?;
         let question = Question::Command(doc! { "drainIndex" => self.index.id });
-        for proxy in catalog.members.values().filter(|member| member.role == Role::Proxy) {
+        for proxy in catalog.proxies() {
             match self.cx.membership.ask(proxy.id, question.clone()).await? {
                 Some(Answer::Reply(reply)) => Error::check(reply.doc())?,
                 Some(_) => return Err(Error::new(Code::PROTOCOL_ERROR, "a proxy misunderstood a question")),

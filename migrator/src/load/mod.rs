@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use shardgate_config_store::catalog::{BALANCER_MOVE, Catalog, Collection, Role};
+use shardgate_config_store::catalog::{BALANCER_MOVE, Catalog, Collection};
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Document, Id, KeyRange, doc};
 use tokio::time::{sleep, timeout};
@@ -101,8 +101,8 @@ impl Load {
 async fn samples(cx: &Context) -> Vec<Document> {
     let (catalog, question) = (cx.catalog(), doc! { "loadSamples" => 2 * WINDOW.as_millis() as i64 });
     let ask = |proxy: Id| timeout(ASK_WITHIN, cx.membership.ask(proxy, Question::Command(question.clone())));
-    let proxies = catalog.members.values().filter(|member| member.role == Role::Proxy);
-    let answers = join_all(proxies.map(|proxy| ask(proxy.id)).collect::<Vec<_>>()).await;
+
+    let answers = join_all(catalog.proxies().map(|proxy| ask(proxy.id)).collect::<Vec<_>>()).await;
     let reply = |answer| if let Ok(Ok(Some(Answer::Reply(reply)))) = answer { Some(reply) } else { None };
     answers.into_iter().filter_map(reply).collect()
 }

@@ -4,13 +4,13 @@ use futures::future::join_all;
 use shardgate_backend::records::identity::{self, Identity};
 use shardgate_backend::{Role, Server};
 use shardgate_config_store::catalog::{Catalog, Shard, ShardName, TopologyChange};
-use shardgate_protocol::{Code, Document, Error, Result, Value, doc, is_system_db};
+use shardgate_protocol::{Code, Error, Result, Value, doc, is_system_db};
 
-use super::copies::living;
 use super::views::views_on;
 use super::{Job, Outcome};
 use crate::context::Context;
-use crate::users;
+use crate::fence::living;
+use crate::{listing, users};
 
 const OLDEST_WIRE_VERSION: i32 = 17;
 const LONGEST_NAME: usize = 100;
@@ -168,10 +168,7 @@ fn choose_name(catalog: &Catalog, given: Option<ShardName>, set: Option<&str>) -
 }
 
 async fn user_databases(shard: &shardgate_backend::Shard) -> Result<Vec<String>> {
-    let listed: Document =
-        shard.run(doc! { "listDatabases" => 1, "nameOnly" => true, "$db" => "admin" }).await?;
-    let names = listed.get_array("databases").unwrap_or_default().docs().filter_map(|db| db.get_str("name"));
-    Ok(names.filter(|name| !is_system_db(name)).map(String::from).collect())
+    Ok(listing::databases(shard).await?.into_iter().filter(|name| !is_system_db(name)).collect())
 }
 
 /// Refuses a database that the catalog lists, or that has been made directly on one of its shards.

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use shardgate_backend::{Login, Pin, ReadPreference, records};
-use shardgate_config_store::catalog::{Catalog, ShardName};
+use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Code, Doc, Document, Error, Id, Namespace, Result, Value, cursor, doc};
 use tokio_util::task::TaskTracker;
 
 use crate::context::Context;
-use crate::fence::is_dead;
+use crate::fence::{is_dead, living};
+use crate::listing;
 use crate::mover::is_transient;
 
 /// One shard's collection or view, as `listCollections` gave it.
@@ -81,8 +82,7 @@ impl Copy {
     }
 
     pub async fn indexes(&self, cx: &Context) -> Result<Vec<Document>> {
-        let list = doc! { "listIndexes" => self.namespace.collection(), "$db" => self.namespace.db() };
-        cx.shard(&self.shard)?.read_all(list).await
+        listing::indexes(&*cx.shard(&self.shard)?, &self.namespace).await
     }
 
     pub async fn is_empty(&self, cx: &Context) -> Result<bool> {
@@ -92,7 +92,7 @@ impl Copy {
         Ok(cursor::first(&cx.shard(&self.shard)?.run(find.finish()).await?).is_none())
     }
 
-    /// Does nothing if the copy has a document, or is gone.
+    /// Does nothing if the copy has a document, or goes after it was found empty.
     pub async fn drop_if_empty(&self, cx: &Context) -> Result<()> {
         if self.is_empty(cx).await? {
             let dropped = apply(cx, &self.shard, self.command("drop").finish()).await;
@@ -124,11 +124,6 @@ pub(super) async fn survey(cx: &Context, namespace: &Namespace) -> Result<Vec<Co
     Ok(copies)
 }
 
-/// The shards that no operator has declared dead.
-pub(super) fn living(catalog: &Catalog) -> impl Iterator<Item = &ShardName> {
-    catalog.shards.keys().filter(|shard| !is_dead(catalog, shard))
-}
-
 /// Holds a client's `collectionUUID` against the copy that `listCollections` shows it.
 pub(super) fn check_uuid(expected: Option<Value<'_>>, namespace: &Namespace, copies: &[Copy]) -> Result<()> {
     let Some(expected) = expected else { return Ok(()) };
@@ -150,13 +145,8 @@ pub(super) fn check_uuid(expected: Option<Value<'_>>, namespace: &Namespace, cop
 /// Runs a DDL command durably, again and again until the shard has either done it or refused it.
 pub(super) async fn apply(cx: &Context, shard: &ShardName, command: Document) -> Result<Document> {
     let what = format!("run {} on shard {shard}", command.doc().first().map_or("", |name| name.key()));
-    let attempt = || async {
-        match apply_once(cx, shard, &command).await {
-            Err(error) if is_transient(&error) && !is_dead(&cx.catalog(), shard) => Err(error),
-            verdict => Ok(verdict),
-        }
-    };
-    cx.persist(&what, attempt).await
+    let passes = |error: &Error| is_transient(error) && !is_dead(&cx.catalog(), shard);
+    cx.outlast(&what, passes, || apply_once(cx, shard, &command)).await
 }
 
 /// Returns only once the command has ended on the server, so that it can't strike after its operation.

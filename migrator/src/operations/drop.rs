@@ -5,9 +5,10 @@ use shardgate_config_store::catalog::{CollectionChange, Scope, ShardName, Topolo
 use shardgate_config_store::question::WaitsFor;
 use shardgate_protocol::{Code, Doc, Document, Result, Value, doc};
 
-use super::copies::{apply, check_uuid, except, insist, living, restart_history, survey};
+use super::copies::{apply, check_uuid, except, insist, restart_history, survey};
 use super::{Job, Outcome, scope_of, views};
 use crate::context::Context;
+use crate::fence::living;
 
 pub(super) async fn collection(job: &Job) -> Result<Outcome> {
     let (cx, namespace) = (&job.cx, job.namespace()?);

@@ -9,6 +9,7 @@ use super::key_rules::{is_same_pattern, key_index, makes_unique};
 use super::{Job, Outcome, scope_of, views};
 use crate::context::Context;
 use crate::index::{self, Requested};
+use crate::listing::is_built_in;
 
 /// Builds the indexes everywhere or, as one `mongod` would, not at all.
 pub(super) async fn create(job: &Job) -> Result<Outcome> {
@@ -146,7 +147,6 @@ async fn copies_of(job: &Job, namespace: &Namespace) -> Result<Vec<Copy>> {
 fn choose(job: &Job, copy: &Copy, indexes: &[Document]) -> Result<Vec<String>> {
     let catalog = job.cx.catalog();
     let key = catalog.sharded(&copy.namespace).ok().map(|collection| &collection.key);
-    let is_built_in = |index: &Document| index.get_str("name") == Some("_id_") || index.flag("clustered");
     let which =
         job.command().get("index").ok_or_else(|| Error::new(Code(40414), "dropIndexes needs an 'index'"))?;
     if which.as_str() == Some("*") {

@@ -1,9 +1,10 @@
 //! What a shard key demands of a collection's indexes.
 
-use shardgate_protocol::{Code, Doc, Document, Error, KeyField, KeyPattern, Result, Value, doc};
+use shardgate_protocol::{Code, Doc, Document, Error, KeyField, KeyPattern, Result, doc};
 
 use super::copies::{Copy, apply_once};
 use crate::context::Context;
+use crate::listing::shows_multikey;
 use crate::mover::KeyIndex;
 
 /// The index through which ranges of `key` would be scanned.
@@ -87,37 +88,15 @@ fn index_for(key: &KeyPattern, unique: bool, existing: &[Document]) -> Document 
     }
 }
 
-/// Only a query plan shows the flag.
 async fn is_multikey(cx: &Context, copy: &Copy, index: &KeyIndex) -> Result<bool> {
-    fn is_flagged(plan: Doc<'_>) -> bool {
-        plan.flag("isMultiKey") || plan.values().filter_map(Value::children).any(is_flagged)
-    }
     if index.pattern.iter().map(|field| field.key()).eq(["_id"]) {
         return Ok(false);
     }
     let find = doc! { "find" => copy.namespace.collection(), "hint" => index.name, "collation" => doc! { "locale" => "simple" } };
     let explain = doc! { "explain" => find, "verbosity" => "queryPlanner", "$db" => copy.namespace.db() };
-    Ok(cx.shard(&copy.shard)?.run(explain).await?.get_doc("queryPlanner").is_some_and(is_flagged))
+    Ok(cx.shard(&copy.shard)?.run(explain).await?.get_doc("queryPlanner").is_some_and(shows_multikey))
 }
 
 fn invalid(message: String) -> Error {
     Error::new(Code::INVALID_OPTIONS, message)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_unique_index_must_start_with_the_key_and_compare_bytes() {
-        let key = KeyPattern::parse(doc! { "a" => "hashed" }.doc()).unwrap();
-        let unique = |pattern: Document| doc! { "key" => pattern, "unique" => true };
-        assert!(key.can_enforce(unique(doc! { "a" => -1, "b" => 1 }).doc()));
-        assert!(key.can_enforce(doc! { "key" => doc! { "b" => 1 } }.doc()));
-        assert!(!key.can_enforce(unique(doc! { "b" => 1, "a" => 1 }).doc()));
-        assert!(!key.can_enforce(unique(doc! { "_id" => 1, "b" => 1 }).doc()));
-        assert!(
-            !key.can_enforce(unique(doc! { "a" => 1 }).with("collation", doc! { "locale" => "en" }).doc())
-        );
-    }
 }

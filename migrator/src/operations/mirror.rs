@@ -5,6 +5,7 @@ use shardgate_protocol::{Builder, Code, Doc, Document, Error, Namespace, Result,
 
 use super::copies::{Copy, apply_once, except, is_collated};
 use crate::context::Context;
+use crate::listing::is_built_in;
 
 /// Makes the copy on `to` like the one on `from`. Several calls may run at once.
 pub(crate) async fn mirror_collection(
@@ -82,7 +83,6 @@ fn portable_indexes(listed: &[Document]) -> Vec<Document> {
         let collation = collation(spec.doc()).unwrap_or_else(|| doc! { "locale" => "simple" });
         Builder::new().extend(fields).put("collation", collation).finish()
     };
-    let is_built_in = |spec: &&Document| spec.get_str("name") == Some("_id_") || spec.flag("clustered");
     listed.iter().filter(|spec| !is_built_in(spec)).map(portable).collect()
 }
 

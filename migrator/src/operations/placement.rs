@@ -38,7 +38,7 @@ pub(super) async fn unshard(job: &Job) -> Result<Outcome> {
         crate::index::localise(&job.cx, &namespace).await?;
         let rekey = CollectionChange::Rekey {
             namespace: namespace.clone(),
-            key: by_id(),
+            key: KeyPattern::by_id(),
             unique: false,
             unsplittable: true,
         };
@@ -60,10 +60,8 @@ pub(super) async fn unshard(job: &Job) -> Result<Outcome> {
 pub(super) async fn track(job: &Job, namespace: &Namespace, to: &ShardName) -> Result<Arc<Collection>> {
     let (cx, catalog) = (&job.cx, job.cx.catalog());
     let primary = catalog.primary(namespace.db())?;
-    let listed = |copy: &Copy| Collection {
-        unsplittable: true,
-        collation: copy.collation(),
-        ..Collection::new(namespace.clone(), Id::random(), by_id(), primary.clone())
+    let listed = |copy: &Copy| {
+        Collection::unsharded(namespace.clone(), Id::random(), primary.clone(), copy.collation())
     };
     if !catalog.collections.contains_key(namespace) {
         let collection = listed(&movable(Copy::require(cx, primary, namespace).await?)?);
@@ -102,9 +100,4 @@ pub(super) fn movable(copy: Copy) -> Result<Copy> {
         Some(kind) => Err(Error::unsupported(format_args!("moving {}, which is {kind}", copy.namespace))),
         None => Ok(copy),
     }
-}
-
-/// The key of a collection that is listed but not sharded.
-pub(super) fn by_id() -> KeyPattern {
-    KeyPattern::parse(doc! { "_id" => 1 }.doc()).expect("a valid key")
 }

@@ -9,7 +9,7 @@ use shardgate_protocol::{Code, Document, Error, Id, Namespace, Result, doc};
 
 use super::copies::{Copy, apply, check_uuid, except, insist, restart_history, survey};
 use super::drop::{insist_on_dropping, names_in};
-use super::placement::{by_id, movable};
+use super::placement::movable;
 use super::{Job, Outcome, mirror_collection, views};
 use crate::context::Context;
 
@@ -55,12 +55,8 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let mut outcome = Outcome::done().and(CollectionChange::Rename { from: from.clone(), to: to.clone() });
     if primary != first && !catalog.collections.contains_key(&from) {
         let collation = state.get_doc("collation").map(|collation| collation.to_document());
-        let collection = Collection::new(to.clone(), Id::random(), by_id(), first.clone());
-        outcome = outcome.and(CollectionChange::Create(Box::new(Collection {
-            unsplittable: true,
-            collation,
-            ..collection
-        })));
+        let collection = Collection::unsharded(to.clone(), Id::random(), first.clone(), collation);
+        outcome = outcome.and(CollectionChange::Create(Box::new(collection)));
     }
     let found = cx.persist(&what, || views::discover(cx, to.db())).await;
     Ok(outcome.and(found).logged(

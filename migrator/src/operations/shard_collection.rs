@@ -11,7 +11,6 @@ use shardgate_protocol::{Code, Error, Id, KeyPattern, Namespace, Result, doc};
 
 use super::copies::{Copy, apply_once, check_uuid, except};
 use super::key_rules::{is_same_pattern, prepare};
-use super::placement::by_id;
 use super::{Job, Outcome, first_chunks, scope_of, views};
 use crate::index;
 use crate::mover::is_transient;
@@ -49,14 +48,10 @@ pub(super) async fn run(job: &Job) -> Result<Outcome> {
     let collection = cx.catalog().collection(namespace)?.clone();
     // With several owners, a predecessor has got past the check.
     if let Some(owner) = collection.sole_owner() {
-        let check = || async {
-            match confirm(job, &wanted, &collection, owner).await {
-                Err(error) if is_transient(&error) => Err(error),
-                verdict => Ok(verdict),
-            }
-        };
+        let what = format!("check {namespace} on shard {owner}");
         let adopt = async {
-            let is_empty = cx.persist(&format!("check {namespace} on shard {owner}"), check).await?;
+            let is_empty =
+                cx.outlast(&what, is_transient, || confirm(job, &wanted, &collection, owner)).await?;
             index::adopt(cx, namespace, key).await.map(|()| is_empty)
         };
         match adopt.await {
@@ -151,7 +146,7 @@ async fn check(job: &Job, copy: &Copy, key: &KeyPattern, unique: bool) -> Result
 fn undo(namespace: &Namespace, was_placed: bool) -> CollectionChange {
     let namespace = namespace.clone();
     if was_placed {
-        CollectionChange::Rekey { namespace, key: by_id(), unique: false, unsplittable: true }
+        CollectionChange::Rekey { namespace, key: KeyPattern::by_id(), unique: false, unsplittable: true }
     } else {
         CollectionChange::Unlist(namespace)
     }

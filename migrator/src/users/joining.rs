@@ -9,7 +9,7 @@ use shardgate_backend::{Shard, with_account_of};
 use shardgate_protocol::{Code, Error, Result};
 
 use super::plan;
-use super::stored::Accounts;
+use super::stored::{Accounts, own_account};
 use crate::context::Context;
 
 /// Reaches the server at `uri`. An attempt that was cut short may already have replaced the account
@@ -68,7 +68,7 @@ async fn survey(cx: &Context, server: &Shard) -> Result<Option<Survey>> {
     }
     let cluster = plan::common(&try_join_all(shards.iter().map(|shard| Accounts::read(shard))).await?);
     let present = Accounts::read(server).await?;
-    let own = account(server).await?;
+    let own = own_account(server).await?;
     let strangers =
         present.users.keys().filter(|id| !cluster.users.contains_key(*id) && Some(*id) != own.as_ref());
     let users = Vec::from_iter(strangers.map(|id| id.escape_debug().to_string())).join(", ");
@@ -86,15 +86,11 @@ async fn survey(cx: &Context, server: &Shard) -> Result<Option<Survey>> {
 /// The cluster's user of that name may have another password, or other roles.
 async fn borrow_account(server: &Shard, shards: &[Arc<Shard>], cluster: &Accounts) -> Result<String> {
     for shard in shards {
-        if account(shard).await?.is_some_and(|id| cluster.users.contains_key(&id)) {
+        if own_account(shard).await?.is_some_and(|id| cluster.users.contains_key(&id)) {
             return Ok(with_account_of(server.uri(), shard.uri()));
         }
     }
     Err(refusal("the cluster's user would replace the account in its URI; use an account of another name"))
-}
-
-async fn account(shard: &Shard) -> Result<Option<String>> {
-    Ok(shard.account().await?.map(|(db, user)| format!("{db}.{user}")))
 }
 
 fn refusal(why: &str) -> Error {

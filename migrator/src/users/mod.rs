@@ -16,9 +16,10 @@ use shardgate_protocol::{Code, Doc, Document, Error, Result, doc};
 pub(crate) use joining::{check, copy_to, probe};
 use plan::Subject;
 use stored::Accounts;
+pub(crate) use stored::own_account;
 
 use crate::context::Context;
-use crate::fence::is_dead;
+use crate::fence;
 
 /// Carries out `{_changeUsers: token, command, name, $db}`, from the start or after a crash.
 pub(crate) async fn run(cx: &Context, operation: &Operation) -> Result<Document> {
@@ -56,7 +57,7 @@ pub(crate) async fn run(cx: &Context, operation: &Operation) -> Result<Document>
 /// Waiting for a shard that was declared dead would keep `removeShard` waiting too.
 fn living(cx: &Context) -> Vec<ShardName> {
     let catalog = cx.catalog();
-    catalog.shards.keys().filter(|shard| !is_dead(&catalog, shard)).cloned().collect()
+    fence::living(&catalog).cloned().collect()
 }
 
 /// Proxies look users up on the first shard that answers, so the change starts there.
@@ -121,7 +122,7 @@ async fn spread(cx: &Context, source: &ShardName, subject: &Subject) -> Result<(
         }
         Accounts::read(&*cx.shard(source)?).await
     };
-    let wanted = &outlast(cx, &format!("read the users of shard {source}"), read).await?;
+    let wanted = &cx.outlast(&format!("read the users of shard {source}"), passes, read).await?;
     let copies = catalog.shards.keys().filter(|name| *name != source).map(|name| async move {
         let copy = || async {
             if !living(cx).contains(name) {
@@ -129,10 +130,10 @@ async fn spread(cx: &Context, source: &ShardName, subject: &Subject) -> Result<(
             }
             let shard = cx.shard(name)?;
             let present = Accounts::read(&shard).await?;
-            let own = shard.account().await?.map(|(db, user)| format!("{db}.{user}"));
+            let own = own_account(&shard).await?;
             present.replace(&shard, &plan::after_command(wanted, &present, subject, own.as_deref())).await
         };
-        outlast(cx, &format!("copy users to shard {name}"), copy).await.map_err(|error| {
+        cx.outlast(&format!("copy users to shard {name}"), passes, copy).await.map_err(|error| {
             error.context(format!(
                 "shard {source} has the change; repeat the command once shard {name} can take it"
             ))
@@ -141,19 +142,9 @@ async fn spread(cx: &Context, source: &ShardName, subject: &Subject) -> Result<(
     join_all(copies).await.into_iter().collect()
 }
 
-/// Waits out a shard that is down or busy. A refusal would keep every later command waiting too.
-async fn outlast<T, F: Future<Output = Result<T>>>(
-    cx: &Context,
-    what: &str,
-    attempt: impl Fn() -> F,
-) -> Result<T> {
+/// Whether a shard is only down or busy. Waiting out a refusal would keep every later command waiting too.
+fn passes(error: &Error) -> bool {
     const PASSING: [Code; 3] =
         [Code::FAILED_TO_SATISFY_READ_PREFERENCE, Code::TEMPORARILY_UNAVAILABLE, Code::WRITE_CONCERN_FAILED];
-    let once = || async {
-        match attempt().await {
-            Err(error) if error.code.is_retryable() || PASSING.contains(&error.code) => Err(error),
-            settled => Ok(settled),
-        }
-    };
-    cx.persist(what, once).await
+    error.code.is_retryable() || PASSING.contains(&error.code)
 }

@@ -54,7 +54,7 @@ impl Accounts {
             write(&primary, delete("admin", "system.users", doc! { "_id" => doc! { "$in" => gone } }))
                 .await?;
         }
-        let own = shard.account().await?.map(|(db, user)| format!("{db}.{user}"));
+        let own = own_account(shard).await?;
         let changed = wanted.users.iter().filter(|(id, user)| self.users.get(*id) != Some(user));
         // Replacing Shardgate's own account logs it out.
         let (last, first): (Vec<_>, Vec<_>) = changed.partition(|(id, _)| Some(*id) == own.as_ref());
@@ -65,6 +65,11 @@ impl Accounts {
         }
         Ok(())
     }
+}
+
+/// The `_id` of Shardgate's own account on `shard`, if it has one.
+pub(crate) async fn own_account(shard: &Shard) -> Result<Option<String>> {
+    Ok(shard.account().await?.map(|(db, user)| format!("{db}.{user}")))
 }
 
 /// Nobody may write to `admin.system.roles`, but a merge from another collection does.
