@@ -2,7 +2,7 @@
 
 use bson::{Bson, bson};
 use shardgate_protocol::{Document, doc};
-use shardgate_testkit::{Cluster, RawClient, cluster, eventually, size_from_env};
+use shardgate_testkit::{Cluster, RawClient, batch, cluster, cursor_id, eventually, size_from_env};
 
 use crate::pair::{aggregate, raw, read, shard};
 
@@ -44,7 +44,7 @@ async fn large_merges_spill_in_flat_memory_and_leave_nothing_behind() {
     eventually("the merges' collections are dropped", || async { temporaries(&cluster).await == 0 }).await;
 
     let open = raw(&aggregate("c", spilled_sort));
-    let id = client.ok(DB, open.clone()).await.get_path("cursor.id").unwrap().as_i64();
+    let id = cursor_id(&client.ok(DB, open.clone()).await);
     assert_eq!(temporaries(&cluster).await, 1);
     client.ok(DB, doc! { "killCursors" => "c", "cursors" => [id] }).await;
     eventually("a killed cursor's collection is dropped", || async { temporaries(&cluster).await == 0 })
@@ -63,13 +63,12 @@ async fn count_in_order(client: &mut RawClient, pipeline: Bson, path: &str) -> i
     let mut reply = client.ok(DB, raw(&aggregate("c", pipeline))).await;
     let mut next = 0;
     loop {
-        let cursor = reply.get_doc("cursor").unwrap();
-        for document in cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap().docs() {
+        for document in batch(&reply) {
             assert_eq!(document.get_path(path).and_then(|value| value.as_i64()), Some(next));
             next += 1;
         }
-        match cursor.get_i64("id") {
-            Some(0) => return next,
+        match cursor_id(&reply) {
+            0 => return next,
             id => reply = client.ok(DB, doc! { "getMore" => id, "collection" => "c" }).await,
         }
     }

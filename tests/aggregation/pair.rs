@@ -2,7 +2,7 @@
 
 use bson::{Bson, bson};
 use shardgate_protocol::{Document, Error, doc};
-use shardgate_testkit::{Cluster, RawClient, cluster, oracle, shared, unique_name};
+use shardgate_testkit::{Cluster, RawClient, batch, cluster, oracle, shared, unique_name};
 
 use crate::compare::{Order, difference};
 
@@ -36,8 +36,7 @@ pub async fn read(client: &mut RawClient, db: &str, command: &Bson) -> Result<Ve
     loop {
         Error::check_write(reply.doc())?;
         let Some(cursor) = reply.get_doc("cursor") else { return Ok(vec![reply.without(&["ok"]).finish()]) };
-        let batch = cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).expect("a batch");
-        all.extend(batch.docs().map(|document| reply.share(document)));
+        all.extend(batch(&reply));
         let (_, collection) = cursor.get_str("ns").and_then(|ns| ns.split_once('.')).expect("a namespace");
         match cursor.get_i64("id").expect("an id") {
             0 => return Ok(all),

@@ -2,7 +2,7 @@
 
 use bson::{Bson, bson};
 use shardgate_protocol::{Code, Document, Error, Id, doc};
-use shardgate_testkit::{Cluster, RawClient, cluster, shared, unique_name};
+use shardgate_testkit::{Cluster, RawClient, cluster, first_batch, shared, unique_name};
 
 use crate::pair::{aggregate, raw, read, shard};
 
@@ -92,8 +92,7 @@ async fn a_transaction_reads_its_own_writes_through_a_pipeline() {
         {"$group": {"_id": null, "new": {"$sum": {"$size": "$new"}}, "other": {"$sum": {"$size": "$other"}}}},
     ]);
     let reply = root.ok(&db, in_transaction(aggregate("c", pipeline))).await;
-    let totals =
-        reply.get_path("cursor.firstBatch").and_then(|batch| batch.as_array()?.docs().next()).unwrap();
+    let totals = &first_batch(&reply)[0];
     assert_eq!((totals.get_i64("new"), totals.get_i64("other")), (Some(20), Some(20)));
     root.ok("admin", in_transaction(bson!({"commitTransaction": 1}))).await;
 }

@@ -2,6 +2,7 @@
 
 use shardgate_protocol::wire::Envelope;
 use shardgate_protocol::{Compressor, Document, array, doc};
+use shardgate_testkit::first_batch;
 
 use crate::{cluster, sharded_database};
 
@@ -76,7 +77,6 @@ async fn replies_with_the_compressor_that_the_client_used() {
             assert_eq!(envelope.compressor, Some(compressor));
             last = reply.body;
         }
-        let batch = last.get_path("cursor.firstBatch").unwrap().as_array().unwrap();
-        assert_eq!(batch.docs().map(|found| found.to_document()).collect::<Vec<_>>(), [document]);
+        assert_eq!(first_batch(&last), [document]);
     }
 }

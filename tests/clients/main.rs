@@ -13,10 +13,9 @@ mod tools;
 use std::process::Command;
 
 use bson::{Document, doc};
-use futures::TryStreamExt;
-use mongodb::{Collection, Database};
+use mongodb::Database;
 use shardgate_testkit::programs::output_of;
-use shardgate_testkit::{Cluster, cluster, command, oracle, shared, unique_name};
+use shardgate_testkit::{Cluster, cluster, command, contents, oracle, shared, unique_name};
 
 async fn cluster() -> &'static Cluster {
     shared!(Cluster, cluster!().start())
@@ -46,10 +45,6 @@ async fn same_as_one_mongod(db: &Database, program: impl Fn(&str) -> Command) ->
     }
     assert_eq!(sharded, plain);
     sharded
-}
-
-async fn contents(collection: &Collection<Document>) -> Vec<Document> {
-    collection.find(doc! {}).sort(doc! { "_id": 1 }).await.unwrap().try_collect().await.unwrap()
 }
 
 async fn assert_on_every_shard(db: &Database, collection: &str) {

@@ -9,6 +9,7 @@ use bson::{Bson, Document, doc};
 use futures::TryStreamExt;
 use mongodb::error::{ErrorKind, WriteFailure};
 use mongodb::{Client, Collection, Database};
+pub use shardgate_testkit::contents;
 use shardgate_testkit::{Cluster, cluster, shared, unique_name};
 
 /// Three shards, with the balancer stopped.
@@ -158,11 +159,6 @@ pub fn numbered(range: Range<i32>) -> Vec<Document> {
 /// Documents of about 10 KB.
 pub fn bulky(range: Range<i32>) -> Vec<Document> {
     range.map(|n| doc! { "_id": n, "k": n, "n": 0, "text": format!("{n:010}").repeat(1020) }).collect()
-}
-
-/// In the order of `_id`.
-pub async fn contents(collection: &Collection<Document>) -> Vec<Document> {
-    collection.find(doc! {}).sort(doc! { "_id": 1 }).await.unwrap().try_collect().await.unwrap()
 }
 
 pub fn create_index(key: Document, name: &str, options: Document) -> Document {

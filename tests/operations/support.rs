@@ -1,9 +1,9 @@
 use std::path::Path;
 
 use bson::{Document, doc};
-use futures::TryStreamExt;
 use mongodb::Collection;
 use serde_json::Value;
+pub use shardgate_testkit::contents;
 use shardgate_testkit::{Cluster, cluster, command, shared, unique_name};
 
 pub fn binary() -> &'static Path {
@@ -70,10 +70,6 @@ pub async fn direct(
     collection: &Collection<Document>,
 ) -> Collection<Document> {
     cluster.shards[shard].client().await.database(&collection.namespace().db).collection(collection.name())
-}
-
-pub async fn contents(collection: &Collection<Document>) -> Vec<Document> {
-    collection.find(doc! {}).sort(doc! { "_id": 1 }).await.unwrap().try_collect().await.unwrap()
 }
 
 #[track_caller]

@@ -1,8 +1,8 @@
 //! A cluster that the tests share, and collections that are the same on it and on the oracle.
 
 use shardgate_protocol::{Document, Error, doc};
-pub use shardgate_testkit::json;
 use shardgate_testkit::{Cluster, RawClient, cluster, oracle, shared, unique_name};
+pub use shardgate_testkit::{batch, cursor_id, json};
 
 /// Two one-member replica sets behind two proxies.
 pub async fn cluster() -> &'static Cluster {
@@ -11,19 +11,6 @@ pub async fn cluster() -> &'static Cluster {
 
 pub fn code(reply: &Document) -> i64 {
     reply.get_i64("code").unwrap_or_else(|| panic!("expected an error: {reply}"))
-}
-
-pub fn batch(reply: &Document) -> Vec<Document> {
-    let cursor = reply.get_doc("cursor").unwrap_or_else(|| panic!("expected a cursor: {reply}"));
-    let batch = cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap();
-    batch.docs().map(|document| document.to_document()).collect()
-}
-
-pub fn cursor_id(reply: &Document) -> i64 {
-    reply
-        .get_path("cursor.id")
-        .and_then(|id| id.as_i64())
-        .unwrap_or_else(|| panic!("expected a cursor: {reply}"))
 }
 
 /// Every document of the cursor in `reply`, a reply on collection `c`.

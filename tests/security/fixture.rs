@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use futures::future::join_all;
 use shardgate_protocol::{Code, Document, Error, doc};
-pub use shardgate_testkit::json;
 use shardgate_testkit::{
     Access, Cluster, ClusterBuilder, Deployment, Member, MongodOptions, ROOT_PASSWORD, ROOT_USER, RawClient,
     cluster, mongodb_version, scratch_dir, shared, unique_name,
 };
+pub use shardgate_testkit::{first_batch, json};
 
 /// Of every user that a test creates.
 pub const PASSWORD: &str = "a-users-own-secret";
@@ -118,11 +118,6 @@ pub async fn spread(admin: &mut RawClient, db: &str) {
 
 pub fn find_id(id: i32) -> Document {
     doc! { "find" => "c", "filter" => doc! { "_id" => id } }
-}
-
-pub fn first_batch(reply: &Document) -> Vec<Document> {
-    let batch = reply.get_path("cursor.firstBatch").and_then(|batch| batch.as_array());
-    batch.unwrap_or_else(|| panic!("no cursor in {reply}")).docs().map(|it| it.to_document()).collect()
 }
 
 /// The code of a command's error or first write error.

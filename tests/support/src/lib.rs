@@ -33,6 +33,7 @@ mod mongos;
 mod process;
 pub mod programs;
 mod raw;
+mod read;
 mod relay;
 mod scratch;
 mod shared;
@@ -49,6 +50,7 @@ pub use mongod::{
 pub use mongos::Mongos;
 pub use process::Process;
 pub use raw::{RawClient, json};
+pub use read::{batch, contents, cursor_id, first_batch};
 pub use relay::Relay;
 pub use scratch::{command, scratch_dir, seed, size_from_env, unique_name};
 pub use shardgate_launcher::free_address;
