@@ -152,8 +152,8 @@ impl Proxy {
         Ok(self.backends.shard(name.as_str(), &catalog.shard(name)?.uri))
     }
 
-    fn shards(&self, catalog: &Catalog) -> Result<Vec<Arc<Shard>>> {
-        catalog.shards.keys().map(|name| self.shard(catalog, name)).collect()
+    fn unvetted_shards(&self, catalog: &Catalog) -> Result<Vec<Arc<Shard>>> {
+        catalog.shards.keys().map(|name| self.unvetted_shard(catalog, name)).collect()
     }
 
     /// Runs `work` in the background until it ends or this membership does.

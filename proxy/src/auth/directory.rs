@@ -74,7 +74,7 @@ impl Directory {
 /// The user's entry of `usersInfo`, from the first shard that answers.
 pub(super) async fn ask_shards(proxy: &Proxy, db: &str, name: &str) -> Result<Option<Document>> {
     let catalog = proxy.gate.catalog();
-    let mut shards = proxy.shards(&catalog)?;
+    let mut shards = proxy.unvetted_shards(&catalog)?;
     shards.sort_by_key(|shard| shard.selected(&ReadPreference::PRIMARY).is_none());
     let command = doc! {
         "usersInfo" => doc! { "user" => name, "db" => db },

@@ -157,7 +157,7 @@ async fn await_protection(request: &Request) -> Result<bool> {
         }
         return Ok(false);
     }
-    let shards = proxy.shards(&catalog)?;
+    let shards = proxy.unvetted_shards(&catalog)?;
     let any = ReadPreference::PRIMARY_PREFERRED;
     let heard = select_ok(shards.iter().map(|shard| Box::pin(shard.select(&any)))).await;
     match (proxy.backends.requires_login(), heard) {
