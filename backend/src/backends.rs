@@ -1,7 +1,7 @@
 //! One member's connections to all shards.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -27,9 +27,11 @@ pub fn member_named(app_name: &str) -> Option<Id> {
 #[derive(Clone)]
 pub struct Backends(Arc<Inner>);
 
+type Shards = ArcSwap<BTreeMap<String, Arc<Shard>>>;
+
 struct Inner {
     member: Arc<Member>,
-    shards: ArcSwap<BTreeMap<String, Arc<Shard>>>,
+    shards: Arc<Shards>,
     /// Held while `shards` is replaced.
     editing: Mutex<()>,
 }
@@ -45,9 +47,15 @@ pub(crate) struct Member {
     pub protection: Arc<Tally>,
     /// The pins of requests that may still have been running when the member closed.
     pub unsettled: Mutex<Vec<Pin>>,
+    shards: Weak<Shards>,
 }
 
 impl Member {
+    /// The shard that goes by this name now.
+    pub fn shard(&self, name: &str) -> Option<Arc<Shard>> {
+        self.shards.upgrade()?.load().get(name).cloned()
+    }
+
     pub fn fence(&self) {
         if !self.fenced.is_cancelled() {
             warn!(member = %self.id, "this member has been fenced; closing its shard connections");
@@ -59,6 +67,7 @@ impl Member {
 
 impl Backends {
     pub fn new(member: Id, options: Options, metrics: Arc<Metrics>) -> Backends {
+        let shards = Arc::<Shards>::default();
         let member = Member {
             id: member,
             options,
@@ -68,12 +77,9 @@ impl Backends {
             tasks: TaskTracker::new(),
             protection: Arc::default(),
             unsettled: Mutex::default(),
+            shards: Arc::downgrade(&shards),
         };
-        Backends(Arc::new(Inner {
-            member: member.into(),
-            shards: ArcSwap::default(),
-            editing: Mutex::new(()),
-        }))
+        Backends(Arc::new(Inner { member: member.into(), shards, editing: Mutex::new(()) }))
     }
 
     /// The first call for a name starts watching its servers.

@@ -99,14 +99,34 @@ impl Abandoned {
         }
         let Some(pin) = &self.pin else { return };
         let site = &self.server.site;
-        if site.closing.run_until_cancelled(self.ended()).await.is_none() && site.member.closed.is_cancelled()
-        {
+        if site.closing.run_until_cancelled(self.ended()).await.is_some() {
+            return;
+        }
+        let closed = &site.member.closed;
+        if closed.is_cancelled() || closed.run_until_cancelled(self.ended_under_new_uri()).await.is_none() {
             site.member.unsettled.lock().push(Arc::clone(pin));
         }
     }
 
+    /// A shard that is given another URI gets new connections, perhaps to the same process by another name.
+    async fn ended_under_new_uri(&self) {
+        let (site, id) = (&self.server.site, self.connection_id());
+        while let Some(view) = site.member.shard(&site.name).map(|shard| shard.site.view.load_full()) {
+            let same = view.servers.iter().find(|(_, known)| known.process_id == self.greeting.process_id);
+            match same {
+                Some((server, _)) if server.lists_connection(id).await == Ok(false) => return,
+                None if view.primary.is_some() => return,
+                _ => sleep(POLL).await,
+            }
+        }
+    }
+
+    fn connection_id(&self) -> i64 {
+        self.greeting.hello.get_i64("connectionId").unwrap_or_default()
+    }
+
     async fn ended(&self) {
-        let id = self.greeting.hello.get_i64("connectionId").unwrap_or_default();
+        let id = self.connection_id();
         loop {
             match self.server.lists_connection(id).await {
                 Ok(false) => return,

@@ -35,7 +35,7 @@ pub use description::{Description, Role};
 pub use error::SendError;
 pub use exchange::Pin;
 pub use login::Login;
-pub use metrics::Metrics;
+pub use metrics::{Counted, Metrics};
 pub use options::Options;
 pub use presence::Presence;
 pub use read_preference::ReadPreference;

@@ -99,7 +99,7 @@ fn register<C: Collector + Clone + 'static>(registry: &Registry, family: prometh
 }
 
 /// Adds one to a gauge for as long as it lives.
-pub(crate) struct Counted(IntGauge);
+pub struct Counted(IntGauge);
 
 impl Counted {
     pub fn new(gauge: &IntGauge) -> Counted {

@@ -18,7 +18,7 @@ const SECOND_LOOK: Duration = Duration::from_secs(2);
 /// A standalone or a replica set. Dropping it closes its connections.
 pub struct Shard {
     uri: String,
-    site: Arc<Site>,
+    pub(crate) site: Arc<Site>,
 }
 
 impl Shard {

@@ -24,6 +24,8 @@ impl Topology {
     pub fn seed(&mut self, seeds: &[String], set: Option<&str>, direct: bool) {
         self.set = self.set.take().or(set.map(String::from));
         self.direct = direct;
+        // The set may have been made anew meanwhile, and count its elections from the start.
+        self.latest_election = None;
         for seed in seeds {
             self.servers.entry(seed.clone()).or_default();
         }
@@ -130,6 +132,15 @@ mod tests {
         assert_eq!(roles(&topology), [("a", Role::Other), ("b", Role::Unknown)]);
         topology.observe("b", member("rs", Some(2), &["a", "b"]));
         assert_eq!(roles(&topology), [("a", Role::Other), ("b", Role::Primary)]);
+    }
+
+    #[test]
+    fn a_set_that_was_all_down_may_come_back_with_an_earlier_election() {
+        let mut topology = seeded("a", false);
+        topology.observe("a", member("rs", Some(9), &["a"]));
+        topology.seed(&["a".into()], None, false);
+        topology.observe("a", member("rs", Some(1), &["a"]));
+        assert_eq!(roles(&topology), [("a", Role::Primary)]);
     }
 
     #[test]

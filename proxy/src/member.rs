@@ -54,6 +54,8 @@ pub(crate) async fn close(proxy: &Arc<Proxy>, fenced: bool) {
     proxy.closed.cancel();
     proxy.cursors.clear();
     proxy.transactions.clear();
+    // The gauge outlives this membership, and the limit on transactions is read from it.
+    proxy.metrics.transactions.set(0);
     proxy.backends.close().await;
     if clean {
         let _ = timeout(LEAVE_WITHIN, proxy.membership.leave()).await;

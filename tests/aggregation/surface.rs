@@ -181,3 +181,15 @@ async fn the_time_limit_counts_work_and_not_a_clients_pauses() {
     tokio::time::sleep(std::time::Duration::from_millis(4100)).await;
     pair.proxy.ok(&pair.db, doc! { "getMore" => id, "collection" => "c" }).await;
 }
+
+#[tokio::test]
+async fn endless_paths_and_pipelines_are_refused() {
+    let mut pair = spread("endless").await;
+    let path = vec!["a"; 500_000].join(".");
+    let join = bson!({"$lookup": {"from": "c", "localField": "g", "foreignField": "_id", "as": &path}});
+    assert_eq!(pair.refusal(aggregate("c", bson!([join]))).await.code, Code::FAILED_TO_PARSE);
+    pair.both(bson!({"create": "v", "viewOn": "c", "pipeline": []})).await;
+    assert_eq!(pair.refusal(bson!({"distinct": "v", "key": &path})).await.code, Code::OVERFLOW);
+    let error = pair.refusal(aggregate("c", vec![bson!({"$skip": 1}); 200_000].into())).await;
+    assert!(error.message.contains("1000 stages"), "{error}");
+}

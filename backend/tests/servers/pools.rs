@@ -1,7 +1,7 @@
 //! Bounds, reuse, and requests whose reply never comes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use shardgate_backend::{Cursor, Login, Options, Pin, SendError};
@@ -81,6 +81,27 @@ async fn an_abandoned_request_keeps_its_pin_until_it_ends() {
     assert_eq!(Arc::strong_count(&pin), 2);
     eventually("the pin is let go", || async { Arc::strong_count(&pin) == 1 }).await;
     assert!(member.backends.close().await);
+}
+
+#[tokio::test]
+async fn a_request_keeps_its_pin_when_its_shard_is_given_another_uri() {
+    let deployment = relayed().await;
+    let Member { backends, shard, .. } = Member::new(&deployment.uri(), Options::default());
+    let server = shard.primary().await.unwrap();
+    server.run(ping()).await.unwrap();
+    let pin: Pin = Arc::new(());
+    let (login, command, began) = (Login::own(), nap(1500).into(), Instant::now());
+    let (outcome, _renamed) = tokio::join!(server.send(&login, &command, Some(&pin)), async {
+        let running = doc! { "currentOp" => 1, "command.sleep" => 1 };
+        let mut direct = deployment.servers[0].raw().await;
+        while direct.ok("admin", running.clone()).await.get_array("inprog").unwrap().is_empty() {}
+        let renamed = backends.shard("s", &format!("{}&appName=renamed", deployment.uri()));
+        drop(shard);
+        renamed
+    });
+    assert!(matches!(outcome, Err(SendError::OutcomeUnknown(_))), "{outcome:?}");
+    eventually("the pin is let go", || async { Arc::strong_count(&pin) == 1 }).await;
+    assert!(began.elapsed() >= Duration::from_millis(1500), "it was let go while the request ran");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use shardgate_backend::Counted;
 use shardgate_backend::records::durable;
 use shardgate_backend::records::entries::{self, Entry, EntryId};
 use shardgate_config_store::catalog::{Change, Collection, IndexChange, Progress, Scope, ShardName};
@@ -47,7 +48,7 @@ pub(crate) async fn complete(cx: &Context, namespace: &Namespace, additions: Vec
     if unready.is_empty() {
         return Ok(());
     }
-    cx.metrics.indexes.building.add(unready.len() as i64);
+    let building = Vec::from_iter(unready.iter().map(|_| Counted::new(&cx.metrics.indexes.building)));
     let built = patiently(cx, namespace, || async {
         cx.barrier(cx.catalog().version, vec![Scope::Collection(namespace.clone())], WaitsFor::Writes)
             .await?;
@@ -57,7 +58,7 @@ pub(crate) async fn complete(cx: &Context, namespace: &Namespace, additions: Vec
         set_unique(cx, &collection, &unique_names(&collection), false).await
     })
     .await;
-    cx.metrics.indexes.building.sub(unready.len() as i64);
+    drop(building);
     let end = |id| match built {
         Ok(()) => Change::from(IndexChange::Ready { namespace: namespace.clone(), id }),
         Err(_) => IndexChange::Remove { namespace: namespace.clone(), id }.into(),

@@ -94,7 +94,10 @@ impl Load {
 
     fn mark(&self, collection: Id, range: KeyRange, failed: bool) {
         let until = Instant::now() + if failed { SETBACK } else { PINNED_FOR };
-        self.marks.lock().push(Mark { collection, range, until, failed });
+        let mut marks = self.marks.lock();
+        // A range whose move has failed is no longer pinned.
+        marks.retain(|earlier| (earlier.collection, &earlier.range) != (collection, &range));
+        marks.push(Mark { collection, range, until, failed });
     }
 }
 

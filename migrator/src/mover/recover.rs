@@ -13,7 +13,7 @@ use super::machine::{Action, Event, Migration};
 use super::side::Requests;
 use super::{clean, receipts, restore};
 use crate::context::Context;
-use crate::fence::{is_dead, shut_out_strangers};
+use crate::fence::{living, shut_out_strangers};
 
 /// Locks everything that is unfinished at once, ahead of any new work, and finishes it in the background.
 pub(crate) fn recover(cx: &Context) {
@@ -43,8 +43,7 @@ pub(crate) fn recover(cx: &Context) {
             .await;
         let catalog = cx.catalog();
         let in_use: Vec<Id> = unfinished(&catalog).into_iter().map(|(_, by)| by).collect();
-        let mut shards = Vec::from_iter(catalog.shards.keys().cloned());
-        shards.retain(|shard| !is_dead(&catalog, shard));
+        let shards = Vec::from_iter(living(&catalog).cloned());
         receipts::discard(&cx, &shards, doc! { "$nin" => in_use }).await;
         cx.verified.send_replace(true);
         drop(held);

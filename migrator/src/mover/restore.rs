@@ -16,7 +16,7 @@ use tracing::warn;
 
 use super::side::{Requests, Side};
 use crate::context::Context;
-use crate::fence::is_dead;
+use crate::fence::living;
 
 /// The `details` of the hold's decision record.
 pub(super) fn describe(catalog: &Catalog, hold: &Hold) -> Document {
@@ -83,8 +83,7 @@ pub(super) async fn bring_forward(cx: &Context) -> Result<()> {
 /// The details of each, oldest first.
 async fn missed_commits(cx: &Context) -> Result<(Catalog, Vec<Document>)> {
     let catalog = cx.catalog();
-    let living = catalog.shards.keys().filter(|shard| !is_dead(&catalog, shard));
-    let found = try_join_all(living.map(|shard| async {
+    let found = try_join_all(living(&catalog).map(|shard| async {
         decision::commits_after(&*cx.shard(shard)?, catalog.cluster, catalog.marks.holds_placed).await
     }));
     let mut missed = Vec::from_iter(found.await?.into_iter().flatten().map(|record| record.details));
@@ -158,7 +157,7 @@ impl Replay {
         let (catalog, requests) = (self.catalog.clone(), Requests::new());
         let collection = catalog.collection(namespace)?;
         let chunks = Vec::from_iter(collection.chunks.iter());
-        for shard in catalog.shards.keys().filter(|shard| !is_dead(&catalog, shard)) {
+        for shard in living(&catalog) {
             let Some(side) = Side::open(cx, shard, collection, &requests).await? else { continue };
             for run in chunks.split(|chunk| chunk.owner == *shard) {
                 let (Some(first), Some(last)) = (run.first(), run.last()) else { continue };

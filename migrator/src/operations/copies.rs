@@ -92,13 +92,15 @@ impl Copy {
         Ok(cursor::first(&cx.shard(&self.shard)?.run(find.finish()).await?).is_none())
     }
 
-    /// Does nothing if the copy has a document, or goes after it was found empty.
+    /// Does nothing if the copy has a document, or is gone.
     pub async fn drop_if_empty(&self, cx: &Context) -> Result<()> {
-        if self.is_empty(cx).await? {
-            let dropped = apply(cx, &self.shard, self.command("drop").finish()).await;
-            except(dropped, &[Code::NAMESPACE_NOT_FOUND, Code::COLLECTION_UUID_MISMATCH])?;
-        }
-        Ok(())
+        let dropped = async {
+            if self.is_empty(cx).await? {
+                apply(cx, &self.shard, self.command("drop").finish()).await?;
+            }
+            Ok(())
+        };
+        except(dropped.await, &[Code::NAMESPACE_NOT_FOUND, Code::COLLECTION_UUID_MISMATCH])
     }
 }
 

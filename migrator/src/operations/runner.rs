@@ -52,11 +52,17 @@ fn claim(job: &Job) -> Result<(&'static Kind, Guard)> {
     Ok((kind, job.cx.locks.claim((kind.locks)(job)?)))
 }
 
-async fn carry_out(job: Job, claim: Result<(&'static Kind, Guard)>) {
+async fn carry_out(job: Job, mut claim: Result<(&'static Kind, Guard)>) {
+    // Checking the catalog needs every shard, and `addShard` is how a shard's login is mended. So that
+    // doesn't wait for the check, and nothing that does may keep its lock from it.
+    if job.operation.name() == "removeShard" && job.inherited().is_none() && !*job.cx.verified.borrow() {
+        drop(claim);
+        job.cx.until_verified().await;
+        claim = self::claim(&job);
+    }
     let (outcome, _lock) = match claim {
         Ok((kind, claim)) => {
             let lock = claim.ready().await;
-            // Checking the catalog needs every shard, and `addShard` is how a shard's login is mended.
             if kind.name != "addShard" {
                 job.cx.until_verified().await;
             }

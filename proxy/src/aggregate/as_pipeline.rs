@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_protocol::{Array, Code, Doc, Document, Error, Result, Value, doc};
+use shardgate_protocol::{Array, Code, Doc, Document, Error, MAX_DEPTH, Result, Value, doc};
 
 use super::pipeline::{Pipeline, inherited_options};
 use super::plan::is_path;
@@ -72,7 +72,9 @@ pub(super) fn pipeline(request: &Request) -> Result<Pipeline> {
             doc! { if only_adds && !is_view { "$set" } else { "$project" } => projection }
         })),
         "count" => stages.push(doc! { "$count" => "n" }),
-        _ => stages.extend(distinct(body.get_str("key").ok_or_else(|| wrong_type(name, "key", "a string"))?)),
+        _ => {
+            stages.extend(distinct(body.get_str("key").ok_or_else(|| wrong_type(name, "key", "a string"))?)?)
+        }
     }
     Ok(Pipeline {
         query: Query { namespace: Some(namespace), stages: parse_all(&stages)? },
@@ -100,7 +102,10 @@ pub(super) fn refuse_options(request: &Request) -> Result<()> {
 }
 
 /// Stages that give `{values: [...]}`, sorted.
-fn distinct(key: &str) -> Vec<Document> {
+fn distinct(key: &str) -> Result<Vec<Document>> {
+    if key.split('.').nth(MAX_DEPTH).is_some() {
+        return Err(Error::new(Code::OVERFLOW, format!("a key may have at most {MAX_DEPTH} parts")));
+    }
     let prefixes = key.match_indices('.').map(|(end, _)| &key[..end]);
     let unwind = |path: &str| doc! { "$unwind" => doc! { "path" => format!("${path}"), "preserveNullAndEmptyArrays" => true } };
     // A path doesn't go on through an array that is inside another.
@@ -112,5 +117,5 @@ fn distinct(key: &str) -> Vec<Document> {
     let set = doc! { "_id" => Value::NULL, "values" => doc! { "$addToSet" => format!("${key}") } };
     let sorted = doc! { "values" => doc! { "$sortArray" => doc! { "input" => "$values", "sortBy" => 1 } } };
     let last = [unwind(key), doc! { "$group" => set }, doc! { "$replaceWith" => sorted }];
-    prefixes.flat_map(|path| [unwind(path), only_documents(path)]).chain(last).collect()
+    Ok(prefixes.flat_map(|path| [unwind(path), only_documents(path)]).chain(last).collect())
 }

@@ -1,5 +1,7 @@
 //! Values that one server would work out once for a whole pipeline: `let`, `$$NOW` and the like.
 
+use std::collections::{HashMap, HashSet};
+
 use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Builder, Doc, Document, Error, Kind, Result, Value, doc};
 
@@ -78,15 +80,17 @@ impl Constants {
 
 /// The variables of `inner`, and those of `outer` that they don't shadow.
 pub(super) fn shadowed(outer: Doc<'_>, inner: Doc<'_>) -> Document {
-    Builder::new().extend(outer.iter().filter(|outer| !inner.has(outer.key()))).extend(inner).finish()
+    let names: HashSet<_> = inner.iter().map(|variable| variable.name).collect();
+    Builder::new().extend(outer.iter().filter(|outer| !names.contains(outer.name))).extend(inner).finish()
 }
 
 /// A `let` that gives each of the `declared` variables its value, or none.
 pub(super) fn as_variables(declared: Doc<'_>, values: Doc<'_>) -> Document {
+    let values: HashMap<_, _> = values.iter().map(|given| (given.key(), given.value)).collect();
     let mut variables = Builder::new();
     for name in declared.iter().map(|variable| variable.key()) {
         match values.get(name) {
-            Some(value) => variables.put(name, literal(value)),
+            Some(value) => variables.put(name, literal(*value)),
             None => variables.put(name, "$$REMOVE"),
         };
     }

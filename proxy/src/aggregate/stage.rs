@@ -124,6 +124,14 @@ pub(super) fn parse_pipeline(owner: &Document, pipeline: Value<'_>) -> Result<Ve
     if stages.values().any(|stage| stage.kind() != Kind::Document) {
         return Err(mismatch("Each element of the 'pipeline' array must be an object"));
     }
+    // `mongod`'s limit, which also bounds the work of planning.
+    const MAX_STAGES: usize = 1000;
+    if stages.values().nth(MAX_STAGES).is_some() {
+        return Err(Error::new(
+            Code(7749501),
+            format!("Pipeline length must be no longer than {MAX_STAGES} stages"),
+        ));
+    }
     stages.docs().map(|stage| Stage::parse(owner.share(stage))).collect()
 }
 

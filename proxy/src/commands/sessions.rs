@@ -1,5 +1,6 @@
 //! Sessions live on the shards. The proxy has only their cursors and transactions to end.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use shardgate_protocol::{Document, Id, Result, doc};
@@ -48,7 +49,7 @@ async fn kill_all(request: Arc<Request>) -> Result<Document> {
     on_every_shard(&request).await
 }
 
-fn listed(request: &Request) -> Result<Vec<Id>> {
+fn listed(request: &Request) -> Result<HashSet<Id>> {
     let invalid = || wrong_type(request.spec.name, request.spec.name, "an array of {id: UUID}");
     let each = request.argument().as_array().ok_or_else(invalid)?.values();
     each.map(|session| session.as_doc().and_then(|it| Id::from_value(it.get("id")?)).ok_or_else(invalid))

@@ -1,5 +1,6 @@
 //! The cursors that clients have open on this proxy.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -140,6 +141,7 @@ pub(crate) fn expire(proxy: &Proxy) {
 
 /// Makes the cursors that read by these tickets give them up: each is spooled or, failing that, ended.
 pub(crate) fn evict(proxy: &Arc<Proxy>, tickets: &[Slot]) {
+    let tickets: HashSet<_> = tickets.iter().collect();
     for entry in &proxy.cursors.0 {
         let cursor = entry.value().clone();
         // A transaction keeps its snapshot whatever its cursors do.

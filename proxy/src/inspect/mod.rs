@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::join_all;
-use shardgate_config_store::catalog::Role;
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
 use tokio::time::timeout;
@@ -29,8 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// The replies of the proxies that answer in time.
 pub(crate) async fn ask_other_proxies(proxy: &Proxy, command: Document) -> BTreeMap<Id, Document> {
     let (catalog, command) = (proxy.membership.catalog(), &command);
-    let others =
-        catalog.members.values().filter(|it| it.role == Role::Proxy && it.id != proxy.membership.id());
+    let others = catalog.proxies().filter(|it| it.id != proxy.membership.id());
     let others: Vec<Id> = others.map(|member| member.id).collect();
     let asking = others
         .into_iter()

@@ -5,20 +5,16 @@ use std::sync::Arc;
 use shardgate_protocol::{Document, Result, doc};
 
 use super::Read;
+use crate::Request;
 use crate::request::wrong_type;
-use crate::{Request, aggregate, cluster};
 
 pub(super) async fn run(request: Arc<Request>) -> Result<Document> {
-    if request.db == "config" {
-        return cluster::config::read(request).await;
-    }
-    let Some(read) = Read::admit(&request).await? else {
-        return aggregate::read_as_pipeline(request.clone()).await;
-    };
-    if let Some(reply) = read.forward().await {
-        return reply;
-    }
-    let (command, skip, limit) = for_shards(&request)?;
+    super::answer(&request, merge).await
+}
+
+async fn merge(read: Read<'_>) -> Result<Document> {
+    let request = read.request;
+    let (command, skip, limit) = for_shards(request)?;
     let counts = read.run_on_each(&command).await?;
     let total: usize = counts.iter().filter_map(|reply| reply.get_i64("n")).map(|count| count as usize).sum();
     Ok(doc! { "n" => total.saturating_sub(skip).min(limit.unwrap_or(usize::MAX)), "ok" => 1.0 })

@@ -6,18 +6,14 @@ use std::sync::Arc;
 use shardgate_protocol::{Array, Code, Document, Error, MAX_DOCUMENT_BYTES, Result, doc, order};
 
 use super::{Read, evaluate};
-use crate::{Request, aggregate, cluster};
+use crate::Request;
 
 pub(super) async fn run(request: Arc<Request>) -> Result<Document> {
-    if request.db == "config" {
-        return cluster::config::read(request).await;
-    }
-    let Some(read) = Read::admit(&request).await? else {
-        return aggregate::read_as_pipeline(request.clone()).await;
-    };
-    if let Some(reply) = read.forward().await {
-        return reply;
-    }
+    super::answer(&request, merge).await
+}
+
+async fn merge(read: Read<'_>) -> Result<Document> {
+    let request = read.request;
     let replies = read.run_on_each(&request.command.body).await?;
     let mut sorted = BTreeMap::new();
     for value in
@@ -41,6 +37,6 @@ pub(super) async fn run(request: Arc<Request>) -> Result<Document> {
     let set = doc! { "$sortArray" => doc! { "input" => doc! { "$setUnion" => ["$values"] }, "sortBy" => 1 } };
     let stage = doc! { "$project" => doc! { "values" => set, "ok" => doc! { "$literal" => 1.0 } } };
     let mut replies =
-        evaluate(&request, &read.ticket, &[doc! { "values" => values }], &[stage], collation).await?;
+        evaluate(request, &read.ticket, &[doc! { "values" => values }], &[stage], collation).await?;
     replies.pop().ok_or_else(|| Error::internal("a shard did not merge the distinct values"))
 }

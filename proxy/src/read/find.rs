@@ -64,8 +64,8 @@ async fn reply_unsorted(read: &Read<'_>, matches: BoxStream) -> Result<Document>
 
 /// The limit, and the first batch.
 fn wanted(request: &Request) -> Result<(Option<usize>, Paging)> {
-    let (first, single) = (request.count_option("batchSize")?, request.body().flag("singleBatch"));
-    Ok((request.count_option("limit")?.filter(|&limit| limit > 0), Paging { first, single, partial: false }))
+    let paging = Paging::from_find_options(request)?;
+    Ok((request.count_option("limit")?.filter(|&limit| limit > 0), paging))
 }
 
 async fn scatter(read: Read<'_>) -> Result<Document> {

@@ -18,7 +18,7 @@ pub(crate) use point::PointReads;
 use crate::commands::{Needs, Spec};
 use crate::gate::{Access, Ticket, Touch};
 use crate::target::{self, Route, Target};
-use crate::{Request, index};
+use crate::{Request, aggregate, cluster, index};
 
 pub(crate) const COMMANDS: &[Spec] = &[
     Spec::new("find", Needs::Login, |request| Box::pin(find::run(request))).reads().in_transactions(),
@@ -39,6 +39,25 @@ struct Read<'a> {
     collated: bool,
     /// The one that chose its shards.
     global_index: Option<String>,
+}
+
+/// Answers `count` or `distinct`. `merge` is called only if several shards must be asked.
+async fn answer(
+    request: &Arc<Request>,
+    merge: impl AsyncFnOnce(Read<'_>) -> Result<Document>,
+) -> Result<Document> {
+    if request.db == "config" {
+        return cluster::config::read(request.clone()).await;
+    }
+    let Some(read) = Read::admit(request).await? else {
+        return aggregate::read_as_pipeline(request.clone()).await;
+    };
+    match &read.route.targets[..] {
+        [target] => {
+            request.send(&read.ticket, &target.shard, read.for_target(&request.command.body, target)).await
+        }
+        _ => merge(read).await,
+    }
 }
 
 impl<'a> Read<'a> {
@@ -84,16 +103,6 @@ impl<'a> Read<'a> {
             .iter()
             .map(|target| (target.shard.clone(), self.for_target(command, target)))
             .collect()
-    }
-
-    /// The one shard's reply to the client's own command, if only one is needed.
-    async fn forward(&self) -> Option<Result<Document>> {
-        let [target] = &self.route.targets[..] else { return None };
-        Some(
-            self.request
-                .send(&self.ticket, &target.shard, self.for_target(&self.request.command.body, target))
-                .await,
-        )
     }
 
     async fn run_on_each(&self, command: &Document) -> Result<Vec<Document>> {

@@ -165,7 +165,7 @@ pub(crate) fn is_unreachable(error: &Error) -> bool {
 }
 
 fn takes_read_concern(command: &Command) -> bool {
-    matches!(command.name(), "find" | "aggregate" | "count" | "distinct" | "mapReduce")
+    matches!(command.name(), "find" | "aggregate" | "count" | "distinct" | "mapReduce" | "mapreduce")
         || command.body.has("readConcern")
 }
 

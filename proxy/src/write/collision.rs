@@ -13,6 +13,7 @@ use super::statement::{Op, same_id};
 use super::{Write, effect, plan};
 use crate::Request;
 use crate::gate::Ticket;
+use crate::transaction::TRANSIENT;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -95,7 +96,7 @@ impl Patience {
     pub async fn wait(&mut self, request: &Request) -> Result<()> {
         let message = "a move has left a copy in the way of this write, and has yet to delete it";
         if request.transaction.is_some() {
-            return Err(Error::new(Code::WRITE_CONFLICT, message).with_label("TransientTransactionError"));
+            return Err(Error::new(Code::WRITE_CONFLICT, message).with_label(TRANSIENT));
         }
         request.check_time()?;
         if self.waited > WAIT_LIMIT {

@@ -4,7 +4,7 @@ use shardgate_protocol::{
     Array, Builder, Code, Doc, Document, Error, Kind, Put, Result, Value, doc, predicate,
 };
 
-use crate::request::wrong_type;
+use crate::request::{missing_field, wrong_type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Op {
@@ -167,8 +167,7 @@ impl<'a> Statement<'a> {
         // The first two fields of an update or a delete are required.
         let missing = (0..2).find(|number| op != Op::FindAndModify && seen & 1 << number == 0);
         if let Some(name) = missing.map(|number| op.fields()[number]) {
-            let message = format!("BSON field '{}.{name}' is missing but a required field", place());
-            return Err(Error::new(Code(40414), message));
+            return Err(missing_field(&place(), name));
         }
         if op == Op::FindAndModify && fields.flag("remove") == statement.update.is_some() {
             return Err(failed_to_parse("Exactly one of an update and remove=true must be specified"));

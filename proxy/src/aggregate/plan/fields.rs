@@ -1,6 +1,6 @@
 //! Which top-level fields a stage reads and which it leaves alone. In doubt, it reads and changes all.
 
-use shardgate_protocol::{Builder, Doc, Document, Element, Kind, Value, doc};
+use shardgate_protocol::{Builder, Doc, Document, Element, Kind, MAX_DEPTH, Value, doc};
 
 use crate::aggregate::rewrite::{self, mentions};
 use crate::aggregate::stage::Stage;
@@ -14,8 +14,9 @@ pub(super) fn top(path: &str) -> &str {
 
 /// Whether this is a path that every stage accepts.
 pub(in crate::aggregate) fn is_path(path: &str) -> bool {
-    path.split('.')
-        .all(|name| !name.is_empty() && !name.starts_with('$') && !name.contains(['\0', '\u{fffd}']))
+    let is_plain =
+        |name: &str| !name.is_empty() && !name.starts_with('$') && !name.contains(['\0', '\u{fffd}']);
+    path.split('.').all(is_plain) && path.split('.').nth(MAX_DEPTH).is_none()
 }
 
 pub(super) fn is_name(name: &str) -> bool {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use bson::oid::ObjectId;
 use bson::{DateTime, Timestamp};
 use sha2::{Digest, Sha256};
-use shardgate_config_store::catalog::{Catalog, Chunk, Collection, MEGABYTE, Role, Version};
+use shardgate_config_store::catalog::{Catalog, Chunk, Collection, MEGABYTE, Version};
 use shardgate_protocol::{Doc, Document, INTERNAL_DB, Id, doc};
 
 use crate::front;
@@ -84,7 +84,7 @@ pub(in crate::cluster) fn shards(catalog: &Catalog) -> Vec<Document> {
 pub(super) fn proxies(catalog: &Catalog, heard: &[Id], now: SystemTime) -> Vec<Document> {
     let ([major, minor, patch], _) = front::oldest_shard(catalog);
     let now = DateTime::from_system_time(now);
-    let describe = catalog.members.values().filter(|member| member.role == Role::Proxy).map(|member| {
+    let describe = catalog.proxies().map(|member| {
         let created = DateTime::from_millis(member.started);
         let ping = if heard.contains(&member.id) { now } else { created };
         doc! {

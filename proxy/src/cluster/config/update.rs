@@ -4,11 +4,16 @@ use shardgate_protocol::{Code, Doc, Document, Error, Result, Value, doc};
 
 /// Deeper than any setting.
 const MAX_PATH: usize = 8;
+/// Larger than any setting. Each field that is set costs a copy of the document.
+const MAX_BYTES: usize = 16 << 10;
 
 /// Applies `$set`, `$unset`, `$setOnInsert` or a replacement. Without `old`, it makes an upsert's document.
 pub(super) fn apply(id: &str, old: Option<&Document>, update: Value<'_>) -> Result<Document> {
     let update =
         update.as_doc().ok_or_else(|| Error::unsupported("an update pipeline on the config database"))?;
+    if update.as_bytes().len() > MAX_BYTES {
+        return Err(Error::bad_value(format!("an update of a setting may have at most {MAX_BYTES} bytes")));
+    }
     let bare = doc! { "_id" => id };
     let mut new = old.unwrap_or(&bare).clone();
     if update.first().is_none_or(|first| !first.name.starts_with(b"$")) {
