@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bson::{Bson, Document, doc};
 use futures::TryStreamExt;
+use futures::future::join_all;
 use mongodb::options::{
     Acknowledgment, CollectionOptions, ReadPreference, ReturnDocument, SelectionCriteria, WriteConcern,
 };
@@ -19,6 +20,8 @@ use crate::history::{BULK, COUNTERS, History, Life, RETURNING, WANDERERS};
 
 /// Shard keys are from 0 up to this.
 pub const KEYS: i32 = 100;
+/// Enough requests at once for them to share commands.
+const CROWD: usize = 32;
 /// Enough for a move of most of the collection to take two slices.
 const PAD_BYTES: usize = 20_000;
 
@@ -48,6 +51,7 @@ enum Job {
     Read,
     UpdateMany,
     Churn,
+    Crowd,
     Scan,
     Wander,
     Move,
@@ -118,6 +122,7 @@ impl Workload {
             (Read, 40),
             (UpdateMany, 600),
             (Churn, 60),
+            (Crowd, 1000),
             (Scan, 200),
             (Wander, 500),
             (Move, 150),
@@ -150,6 +155,7 @@ impl Worker {
             Job::Churn if self.inserted.len() > 20 => self.delete().await,
             Job::Churn if !self.deleted.is_empty() => self.revive().await,
             Job::Churn => self.insert().await,
+            Job::Crowd => self.crowd().await,
             Job::Scan => self.scan().await,
             Job::Wander => self.wander().await,
             Job::Move => self.move_range().await,
@@ -260,6 +266,43 @@ impl Worker {
         history.require(result.deleted_count == 1, || format!("deleteOne missed {id}"));
         history.set_life(&id, Life::Gone);
         self.deleted.extend(id.starts_with(RETURNING).then_some(id));
+        Some(())
+    }
+
+    /// Inserts and reads many documents of one shard, each by itself, and deletes them by `_id` in one batch.
+    async fn crowd(&mut self) -> Option<()> {
+        let (history, key) = (&self.workload.history, self.rng.random_range(0..KEYS));
+        let ids = Vec::from_iter((0..CROWD).map(|_| format!("crowd-{:x}", self.rng.random::<u64>())));
+        let insert = |id| self.collection.insert_one(doc! { "_id": id, "k": key }).into_future();
+        let results = ids.iter().zip(join_all(ids.iter().map(insert)).await);
+        let ids = Vec::from_iter(
+            results.filter_map(|(id, result)| history.outcome("crowd's insert", result).map(|_| id)),
+        );
+        ids.iter().for_each(|id| history.set_life(id, Life::Present));
+
+        let find = |id: &&String| self.collection.find_one(doc! { "_id": *id }).into_future();
+        for (id, result) in ids.iter().zip(join_all(ids.iter().map(find)).await) {
+            if let Some(found) = history.outcome("crowd's find", result) {
+                history.require(found == Some(doc! { "_id": id, "k": key }), || {
+                    format!("a read of {id} gave {found:?}")
+                });
+            }
+        }
+
+        ids.first()?;
+        ids.iter().for_each(|id| history.set_life(id, Life::Unknown));
+        let deletes = Vec::from_iter(ids.iter().map(|id| doc! { "q": { "_id": id }, "limit": 1 }));
+        let delete =
+            doc! { "delete": "c", "deletes": deletes, "writeConcern": { "w": "majority", "j": true } };
+        let reply = history.outcome(
+            "batch of deletes",
+            self.client.database(self.workload.name).run_command(delete).await,
+        )?;
+        if !reply.contains_key("writeErrors") && !reply.contains_key("writeConcernError") {
+            let all = reply.get_i32("n").is_ok_and(|count| count as usize == ids.len());
+            history.require(all, || format!("a batch of {} deletes gave {reply}", ids.len()));
+            ids.iter().for_each(|id| history.set_life(id, Life::Gone));
+        }
         Some(())
     }
 

@@ -91,6 +91,8 @@ async fn run(cluster: Cluster, faults: bool) {
         assert!(faults || workload.moves.load(SeqCst) >= LEAST_MOVES);
         assert!(faults || workload.history.errors().is_empty(), "{:#?}", workload.history.errors());
     }
+    let shared = cluster.proxies.iter().map(|it| it.metric("shardgate_coalesced_requests_total", &[]));
+    assert!(faults || join_all(shared).await.iter().sum::<f64>() > 0.0, "no request shared a command");
     let (proxy, shards) =
         (cluster.client().await, join_all(cluster.shards.iter().map(|it| it.client())).await);
     let contents = join_all(workloads.iter().map(|workload| at_rest(&proxy, &shards, workload))).await;
