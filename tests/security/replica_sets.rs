@@ -81,6 +81,9 @@ async fn a_session_reads_its_own_writes_from_secondaries_through_another_proxy()
     let (written, read) = (collection(&writer, &db), collection(&reader, &db));
     let only_secondary = SelectionCriteria::from(ReadPreference::Secondary { options: None });
     assert!(read.find_one(doc! { "_id": 9 }).selection_criteria(only_secondary).await.unwrap().is_some());
+    // That read fixed the time which secondaries must have reached, and one that is stopped never would.
+    let everywhere = mongodb::options::WriteConcern::nodes(3);
+    written.insert_one(doc! { "_id": 19 }).write_concern(everywhere).await.unwrap();
 
     let replicate = async |mode: &str| {
         let primary = cluster.shards[1].primary().await.address();

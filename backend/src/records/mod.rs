@@ -60,7 +60,9 @@ pub async fn delete(shard: &Shard, collection: &str, filter: Document) -> Result
 
 async fn create_index(shard: &Shard, collection: &str, index: Document) -> Result<()> {
     let concern = doc! { "w" => 1 };
-    let command = doc! { "createIndexes" => collection, "indexes" => [index], "writeConcern" => concern, "$db" => INTERNAL_DB };
+    // By default a build waits for every member, so one that is down would stall it.
+    let quorum = shard.primary().await?.is_replica_set().then_some(1);
+    let command = doc! { "createIndexes" => collection, "indexes" => [index], "commitQuorum" => quorum, "writeConcern" => concern, "$db" => INTERNAL_DB };
     shard.run(command).await.map(drop)
 }
 
