@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use shardgate_protocol::{Code, Command, Document, Error, Result};
 use tokio::time::timeout_at;
 
 use crate::address::Target;
 use crate::backends::Member;
+use crate::records::carried::Delivered;
 use crate::site::{Site, View};
 use crate::{Cursor, Login, Pin, ReadPreference, SendError, Server};
 
@@ -19,11 +21,12 @@ const SECOND_LOOK: Duration = Duration::from_secs(2);
 pub struct Shard {
     uri: String,
     pub(crate) site: Arc<Site>,
+    pub(crate) delivered: Mutex<Delivered>,
 }
 
 impl Shard {
     pub(crate) fn start(member: &Arc<Member>, name: Option<&str>, uri: &str) -> Arc<Shard> {
-        Arc::new(Shard { uri: uri.into(), site: Site::start(member, name, uri) })
+        Arc::new(Shard { uri: uri.into(), site: Site::start(member, name, uri), delivered: Mutex::default() })
     }
 
     pub fn name(&self) -> &str {

@@ -102,3 +102,29 @@ async fn a_moves_copy_of_the_document_under_an_earlier_key_is_no_duplicate() {
     fixture.assert_all_on(1, 200).await;
     assert_eq!(all(&fixture.proxied).await[0], doc! { "_id": 0, "k": 2500 });
 }
+
+#[tokio::test]
+async fn a_session_that_has_not_written_since_is_carried_once() {
+    let cluster = shardgate_testkit::cluster!().start().await;
+    let fixture = Fixture::sharded(&cluster, doc! {}).await;
+    cluster.split(&fixture.namespace, doc! { "k": 1000 }).await;
+    fixture.try_move(1000, "s1").await.unwrap();
+    let mut sessions = Vec::new();
+    for id in 0..200 {
+        let mut session = fixture.client.start_session().await.unwrap();
+        fixture.proxied.insert_one(doc! { "_id": id, "k": id }).session(&mut session).await.unwrap();
+        sessions.push(session);
+    }
+    let recipient = cluster.shards[1].client().await.database("admin");
+    let mut updates = Vec::new();
+    for id in 0..3 {
+        let status = recipient.run_command(doc! { "serverStatus": 1 }).await.unwrap();
+        updates.push(status.get_document("opcounters").unwrap().get_i64("update").unwrap());
+        fixture
+            .proxied
+            .update_one(doc! { "_id": id, "k": id }, doc! { "$set": { "k": 2000 } })
+            .await
+            .unwrap();
+    }
+    assert!(updates[1] - updates[0] >= 200 && updates[2] - updates[1] < 20, "{updates:?}");
+}

@@ -3,33 +3,23 @@
 //! `claims` has one record for each session, `{_id, txn, token, member, via?, until?, at, format}`, which
 //! only a later `txnNumber` replaces. So of all the sends of one write, one wins it. `until` only grows,
 //! and no `txnNumber` up to it can be claimed with a `via`.
-//!
-//! `carried` has `{_id: {session, origin}, txn, at, format}`: the session had reached `txn` on the shard
-//! `origin` when data moved from there to here.
 
-use std::collections::HashMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use futures::try_join;
 use shardgate_protocol::{
-    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, MAX_WRITE_BATCH, Result, Value, array,
-    cursor, doc,
+    Array, Code, Command, Doc, Document, Error, INTERNAL_DB, Id, Result, Value, array, cursor, doc,
 };
 
 use super::{FORMAT, check_format, damaged, durable, find_here};
 use crate::{Server, Shard};
 
-const CLAIMS: &str = "claims";
-const CARRIED: &str = "carried";
+pub(super) const CLAIMS: &str = "claims";
 
 /// Twice the life of an idle MongoDB session.
-const KEPT_FOR_SECONDS: i32 = 3600;
+pub(super) const KEPT_FOR_SECONDS: i32 = 3600;
 /// A claim's time is rounded down to this, so that most claims leave the TTL index alone.
 const TIME_STEP_MILLIS: i64 = 60_000;
-/// Of a user's name, by SHA-256.
-const DIGEST_BYTES: usize = 32;
-const SESSIONS_AT_ONCE: usize = 256;
 
 /// From this many claims on, one statement for all of them is the cheaper way.
 const MANY: usize = 5;
@@ -184,7 +174,7 @@ impl Claim {
         }
     }
 
-    fn parse(record: Doc<'_>) -> Result<Claim> {
+    pub(super) fn parse(record: Doc<'_>) -> Result<Claim> {
         check_format(CLAIMS, record)?;
         let via = |via: Doc<'_>| {
             Some(Via {
@@ -210,143 +200,7 @@ impl Claim {
     }
 }
 
-/// How far a session had come on a shard that data has moved from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Carried {
-    pub session: SessionKey,
-    pub origin: String,
-    pub txn: i64,
-    /// When it last wrote there, in milliseconds.
-    at: i64,
-}
-
-/// What has been carried to `shard` of one session.
-pub async fn carried(shard: &Shard, session: &SessionKey) -> Result<Vec<Carried>> {
-    let bound = |origin| doc! { "session" => session.0, "origin" => origin };
-    let range = doc! { "$gte" => bound(Value::MIN_KEY), "$lte" => bound(Value::MAX_KEY) };
-    let records = read(shard, INTERNAL_DB, CARRIED, doc! { "_id" => range }).await?;
-    records.iter().map(|record| Carried::parse(record.doc())).collect()
-}
-
-impl Carried {
-    fn statement(&self) -> Document {
-        let latest = doc! { "txn" => self.txn, "at" => date(self.at) };
-        doc! {
-            "q" => doc! { "_id" => doc! { "session" => self.session.0, "origin" => self.origin } },
-            "u" => doc! { "$max" => latest, "$set" => doc! { "format" => FORMAT } },
-            "upsert" => true,
-        }
-    }
-
-    fn parse(record: Doc<'_>) -> Result<Carried> {
-        check_format(CARRIED, record)?;
-        let read = || {
-            Some(Carried {
-                session: SessionKey::from_value(record.get_path("_id.session")?)?,
-                origin: record.get_path("_id.origin")?.as_str()?.into(),
-                txn: record.get_i64("txn")?,
-                at: record.get("at")?.as_date()?,
-            })
-        };
-        read().ok_or_else(|| damaged(CARRIED))
-    }
-
-    fn from_claim(record: Doc<'_>, origin: &str) -> Result<Carried> {
-        let Claim { session, txn, .. } = Claim::parse(record)?;
-        let at = record.get("at").and_then(Value::as_date).ok_or_else(|| damaged(CLAIMS))?;
-        Ok(Carried { session, origin: origin.into(), txn, at })
-    }
-
-    /// From a record of `config.transactions`.
-    fn from_session(record: Doc<'_>, origin: &str) -> Option<Carried> {
-        let (_, user_digest) = record.get_path("_id.uid")?.as_binary()?;
-        Some(Carried {
-            session: SessionKey::new(Id::from_value(record.get_path("_id.id")?)?, user_digest),
-            origin: origin.into(),
-            txn: record.get_i64("txnNum")?,
-            at: record.get("lastWriteDate")?.as_date()?,
-        })
-    }
-}
-
-/// Takes each session's latest `txnNumber` from a move's donor to its recipient.
-#[derive(Default)]
-pub struct Carrier {
-    /// By session and origin.
-    delivered: HashMap<(SessionKey, String), i64>,
-    prepared: bool,
-}
-
-impl Carrier {
-    /// Durable once this returns. A later call on the same carrier writes only what is new.
-    pub async fn carry(&mut self, donor: &Shard, recipient: &Shard) -> Result<()> {
-        let (own, carried) = try_join!(sessions_on(donor, None), read(donor, INTERNAL_DB, CARRIED, doc! {}))?;
-        let carried = carried.iter().map(|record| Carried::parse(record.doc()));
-        self.deliver(recipient, own.into_iter().map(Ok).chain(carried).collect::<Result<_>>()?).await
-    }
-
-    /// Like [`Carrier::carry`], for what these sessions have done on the donor itself.
-    pub async fn carry_only(&mut self, donor: &Shard, recipient: &Shard, sessions: &[Id]) -> Result<()> {
-        let mut news = Vec::new();
-        for some in sessions.chunks(SESSIONS_AT_ONCE) {
-            news.extend(sessions_on(donor, Some(some)).await?);
-        }
-        self.deliver(recipient, news).await
-    }
-
-    async fn deliver(&mut self, recipient: &Shard, mut news: Vec<Carried>) -> Result<()> {
-        news.retain(|it| {
-            let delivered = self.delivered.get(&(it.session.clone(), it.origin.clone()));
-            it.origin != recipient.name() && delivered.is_none_or(|&txn| txn < it.txn)
-        });
-        if !news.is_empty() && !self.prepared {
-            expire(recipient, CARRIED).await?;
-            self.prepared = true;
-        }
-        for some in news.chunks(MAX_WRITE_BATCH) {
-            recipient
-                .write(upserts(CARRIED, some.iter().map(Carried::statement).collect(), &durable()))
-                .await?;
-        }
-        for Carried { session, origin, txn, .. } in news {
-            let delivered = self.delivered.entry((session, origin)).or_insert(txn);
-            *delivered = txn.max(*delivered);
-        }
-        Ok(())
-    }
-}
-
-/// Its claims and its server's own retry records: all of them, or `only` those of some sessions, under any user.
-async fn sessions_on(shard: &Shard, only: Option<&[Id]>) -> Result<Vec<Carried>> {
-    let among = |bound: fn(Id, Bytes) -> Document| {
-        let (least, greatest) =
-            (Bytes::from_static(&[0; DIGEST_BYTES]), Bytes::from_static(&[0xff; DIGEST_BYTES]));
-        let span = |&id: &Id| {
-            let (from, to) = (bound(id, least.clone()), bound(id, greatest.clone()));
-            doc! { "_id" => doc! { "$gte" => from.get("_id"), "$lte" => to.get("_id") } }
-        };
-        doc! { "$or" => only.map(|sessions| Vec::from_iter(sessions.iter().map(span))) }
-    };
-    let native = async {
-        if !shard.primary().await?.is_replica_set() {
-            return Ok(Vec::new());
-        }
-        let filter = among(|id, user| doc! { "_id" => doc! { "id" => id, "uid" => user } });
-        // Those with a `txnUUID` are the server's internal transactions.
-        read(shard, "config", "transactions", filter.with("_id.txnUUID", doc! { "$exists" => false })).await
-    };
-    let claimed = among(|id, user| doc! { "_id" => SessionKey::new(id, &user).0 });
-    let (claims, native) = try_join!(read(shard, INTERNAL_DB, CLAIMS, claimed), native)?;
-    (claims.iter().map(|record| Carried::from_claim(record.doc(), shard.name())))
-        .chain(native.iter().filter_map(|record| Carried::from_session(record.doc(), shard.name())).map(Ok))
-        .collect()
-}
-
-async fn read(shard: &Shard, db: &str, collection: &str, filter: Document) -> Result<Vec<Document>> {
-    shard.read_all(find_all(db, collection, filter)).await
-}
-
-fn find_all(db: &str, collection: &str, filter: Document) -> Document {
+pub(super) fn find_all(db: &str, collection: &str, filter: Document) -> Document {
     doc! {
         "find" => collection,
         "filter" => filter,
@@ -356,22 +210,22 @@ fn find_all(db: &str, collection: &str, filter: Document) -> Document {
     }
 }
 
-fn upserts(collection: &str, statements: Vec<Document>, concern: &Document) -> Command {
+pub(super) fn upserts(collection: &str, statements: Vec<Document>, concern: &Document) -> Command {
     let body =
         doc! { "update" => collection, "ordered" => false, "writeConcern" => concern, "$db" => INTERNAL_DB };
     Command::from(body).with_sequence("updates", statements)
 }
 
-async fn expire(shard: &Shard, collection: &str) -> Result<()> {
+pub(super) async fn expire(shard: &Shard, collection: &str) -> Result<()> {
     let index =
         doc! { "key" => doc! { "at" => 1 }, "name" => "expiry", "expireAfterSeconds" => KEPT_FOR_SECONDS };
     super::create_index(shard, collection, index).await
 }
 
-fn now_millis() -> i64 {
+pub(super) fn now_millis() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
-fn date(millis: i64) -> SystemTime {
+pub(super) fn date(millis: i64) -> SystemTime {
     UNIX_EPOCH + Duration::from_millis(millis.max(0).unsigned_abs())
 }

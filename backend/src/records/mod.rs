@@ -1,5 +1,6 @@
 //! Shardgate's own records on a shard, in the database [`INTERNAL_DB`]. Each kind has a module.
 
+pub mod carried;
 pub mod claims;
 pub mod decision;
 pub mod entries;

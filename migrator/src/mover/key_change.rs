@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::try_join;
-use shardgate_backend::records::claims::Carrier;
+use shardgate_backend::records::carried;
 use shardgate_backend::records::decision;
 use shardgate_config_store::catalog::{
     Catalog, Change, Collection, Decision, Hidden, Hold, HoldChange, MoveChange, Scope, ShardName, Version,
@@ -154,8 +154,7 @@ async fn attempt_change(
     ]);
     let arbiter = Some(leaving.shard.clone());
     let hold = Hold { attempt: request.attempt, scopes, arbiter, patience_ms: PATIENCE_MS, on_commit };
-    let carrier = Carrier::default();
-    let mut steps = KeyChange { cx, request, donor, recipient, leaving, arriving, hold, carrier, version: 0 };
+    let mut steps = KeyChange { cx, request, donor, recipient, leaving, arriving, hold, version: 0 };
     let committed = drive(cx, Migration::new(1), &mut steps, &requests).await? == Outcome::Moved;
     cx.metrics.key_changes.inc_by(committed.into());
     Ok(committed)
@@ -169,7 +168,6 @@ struct KeyChange<'a> {
     leaving: Hidden,
     arriving: Hidden,
     hold: Hold,
-    carrier: Carrier,
     version: Version,
 }
 
@@ -223,7 +221,7 @@ impl KeyChange<'_> {
                 from_ref(after),
                 &[]
             ),
-            self.carrier.carry(&self.donor.shard, &self.recipient.shard),
+            carried::carry(&self.donor.shard, &self.recipient.shard),
         )?;
         let Some(refused) = self.recipient.insert(from_ref(after), *validate).await?.pop() else {
             return Ok(());
@@ -244,7 +242,7 @@ impl KeyChange<'_> {
             return Err(Error::new(Code::WRITE_CONFLICT, "the proxy that asked has left"));
         }
         self.check_unchanged().await?;
-        try_join!(self.carrier.carry(&self.donor.shard, &self.recipient.shard), self.donor.prove_primary())?;
+        try_join!(carried::carry(&self.donor.shard, &self.recipient.shard), self.donor.prove_primary())?;
         self.donor.confirm().await
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use shardgate_backend::records::claims::Carrier;
+use shardgate_backend::records::carried;
 use shardgate_config_store::question::Notes;
 use shardgate_protocol::{Id, Result};
 
@@ -13,7 +13,6 @@ use super::copy::Pair;
 /// server with many sessions as on one with few.
 #[derive(Default)]
 pub(super) struct Sessions {
-    carrier: Carrier,
     /// Those that have written since they were last carried. `None` if any may have.
     behind: Option<HashSet<Id>>,
 }
@@ -28,8 +27,8 @@ impl Sessions {
 
     pub async fn carry(&mut self, Pair { donor, recipient, .. }: &Pair) -> Result<()> {
         match self.behind.take().map(Vec::from_iter) {
-            Some(some) => self.carrier.carry_only(&donor.shard, &recipient.shard, &some).await?,
-            None => self.carrier.carry(&donor.shard, &recipient.shard).await?,
+            Some(some) => carried::carry_only(&donor.shard, &recipient.shard, &some).await?,
+            None => carried::carry(&donor.shard, &recipient.shard).await?,
         }
         self.behind = Some(HashSet::new());
         Ok(())

@@ -21,6 +21,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use shardgate_backend::Server;
+use shardgate_backend::records::carried;
 use shardgate_backend::records::claims::{self, Claim, SessionKey, Via};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
@@ -202,7 +203,7 @@ impl Retry {
             Some(carried) => carried,
             None => {
                 let backend = request.proxy.shard(catalog, shard)?;
-                let read = || Box::pin(claims::carried(&backend, &self.session));
+                let read = || Box::pin(carried::find(&backend, &self.session));
                 let carried: Arc<[_]> = match read().await {
                     Err(error) if error.code.is_retryable() => read().await?.into(),
                     carried => carried?.into(),

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use shardgate_backend::Server;
-use shardgate_backend::records::claims::{Carried, SessionKey};
+use shardgate_backend::records::carried::Carried;
+use shardgate_backend::records::claims::SessionKey;
 use shardgate_config_store::catalog::{ShardName, Version};
 use shardgate_protocol::{Doc, Document, Id, doc};
 
