@@ -136,7 +136,8 @@ impl Retry {
         }
         // A proxy of an earlier release would not respect the reservation.
         let reserves = alone && ticket.catalog().marks.format >= 2;
-        let reservation = reserves.then(|| Reservation::new(server, self.txn));
+        let reservation =
+            reserves.then(|| request.proxy.writes.sessions.next_reservation(&self.session, server, self.txn));
         let bid = Claim { until: reservation.as_ref().map(Reservation::until), ..self.bid(request) };
         let standing = self.claim(request, ticket, shard, server, bid.clone(), false).await?;
         if let Some(reservation) = reservation.filter(|_| standing == bid) {

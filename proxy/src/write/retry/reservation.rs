@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use shardgate_backend::{Description, Server};
 
-/// One claim's cost is spread over this many inserts. It is also how many may miss a crowd that gathers.
-const NUMBERS: i64 = 128;
+/// One claim's cost is spread over this many inserts. But so many may miss a crowd that gathers, as it
+/// does after any pause, so a session starts with few.
+const NUMBERS: RangeInclusive<i64> = 2..=128;
 /// Its record must outlive the session of the last write that relies on it.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
 
@@ -21,9 +22,13 @@ pub(super) struct Reservation {
 type Reign = [Option<[u8; 12]>; 2];
 
 impl Reservation {
-    /// Call it before the claim is sent, and keep it only if that wins.
-    pub fn new(primary: &Server, txn: i64) -> Reservation {
-        let numbers = txn..=txn.saturating_add(NUMBERS);
+    /// Call it before the claim is sent, and keep it only if that wins. It is longer than the
+    /// session's `previous` one if it follows close on that.
+    pub fn new(primary: &Server, txn: i64, previous: Option<&Reservation>) -> Reservation {
+        let grown = previous
+            .filter(|it| it.made.elapsed() < TRUSTED_FOR && txn - it.until() <= it.length())
+            .map_or(0, |it| 2 * it.length());
+        let numbers = txn..=txn.saturating_add(grown.clamp(*NUMBERS.start(), *NUMBERS.end()));
         Reservation { numbers, reign: reign(&primary.description()), made: Instant::now() }
     }
 
@@ -38,6 +43,10 @@ impl Reservation {
     /// Whether it could cover `txn` or a later number.
     pub fn is_of_use(&self, txn: i64) -> bool {
         txn <= self.until() && self.reign[1].is_some() && self.made.elapsed() < TRUSTED_FOR
+    }
+
+    fn length(&self) -> i64 {
+        self.until() - self.first()
     }
 
     pub fn first(&self) -> i64 {

@@ -114,6 +114,10 @@ impl Sessions {
         self.0.get(key).is_some_and(|session| session.reserved.iter().any(|it| it.covers(primary, txn)))
     }
 
+    pub(super) fn next_reservation(&self, key: &SessionKey, primary: &Server, txn: i64) -> Reservation {
+        Reservation::new(primary, txn, self.0.get(key).as_ref().and_then(|session| session.reserved.last()))
+    }
+
     pub(super) fn reserve(&self, key: &SessionKey, reservation: Reservation) {
         self.edit(key, |session| {
             session.reserved.retain(|earlier| earlier.is_of_use(reservation.first()));
