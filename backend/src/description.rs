@@ -35,8 +35,15 @@ pub struct Description {
     pub(crate) checked: Option<Instant>,
 }
 
+/// Changes with every restart and election of a primary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reign {
+    process: Option<[u8; 12]>,
+    election: Option<[u8; 12]>,
+}
+
 impl Description {
-    pub(crate) fn read(hello: Document) -> Description {
+    pub fn read(hello: Document) -> Description {
         let set_name = hello.get_str("setName").map(String::from);
         let role = match (&set_name, hello.flag("isWritablePrimary")) {
             _ if hello.get_str("msg") == Some("isdbgrid") => Role::Mongos,
@@ -59,6 +66,10 @@ impl Description {
 
     pub(crate) fn failed(error: Error, began: Instant) -> Description {
         Description { error: Some(error), checked: Some(began), ..Description::default() }
+    }
+
+    pub fn reign(&self) -> Reign {
+        Reign { process: self.process_id, election: self.election_id }
     }
 
     pub fn is_writable(&self) -> bool {

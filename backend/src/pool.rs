@@ -17,7 +17,7 @@ use crate::connection::Connection;
 use crate::login::Who;
 use crate::metrics::Counted;
 use crate::site::Site;
-use crate::{Description, Login};
+use crate::{Description, Login, Reign};
 
 /// A request that has waited this long is stuck behind slow ones, and may take an extra turn.
 const STUCK: Duration = Duration::from_millis(200);
@@ -83,6 +83,12 @@ pub(crate) struct Pooled {
     /// An urgent request may open a connection without room, which then isn't kept.
     room: Option<OwnedSemaphorePermit>,
     _open: Counted,
+}
+
+impl Pooled {
+    pub fn is_from(&self, reign: Option<Reign>) -> bool {
+        reign.is_none_or(|reign| self.greeting.reign() == reign)
+    }
 }
 
 impl Pool {
@@ -249,9 +255,12 @@ impl Group {
 }
 
 impl Turn {
-    pub fn idle_connection(&self) -> Option<Box<Pooled>> {
+    /// Closes those that it finds to be dead, or not from `reign`.
+    pub fn idle_connection(&self, reign: Option<Reign>) -> Option<Box<Pooled>> {
         let take = || self.group.idle.lock().pop_back();
-        std::iter::from_fn(take).find(|pooled| !pooled.broken.is_cancelled() && pooled.connection.is_quiet())
+        std::iter::from_fn(take).find(|pooled| {
+            pooled.is_from(reign) && !pooled.broken.is_cancelled() && pooled.connection.is_quiet()
+        })
     }
 
     /// Ends the turn with a connection whose exchange is complete.

@@ -19,7 +19,7 @@ use crate::login::Who;
 use crate::pool::{Lane, Pool, Pooled};
 use crate::protection::Finding;
 use crate::site::Site;
-use crate::{Description, Login, Pin, ReadPreference, Role, SendError, journal};
+use crate::{Description, Login, Pin, ReadPreference, Reign, Role, SendError, journal};
 
 pub struct Server {
     address: String,
@@ -76,6 +76,10 @@ impl Server {
         self.description.load_full()
     }
 
+    pub fn reign(&self) -> Reign {
+        self.description.load().reign()
+    }
+
     pub(crate) fn describe(&self, description: Arc<Description>) {
         self.description.store(description);
     }
@@ -90,7 +94,7 @@ impl Server {
         command: &Command,
         pin: Option<&Pin>,
     ) -> Result<Document, SendError> {
-        self.send_in(Lane::of(command), login, command, pin).await
+        self.send_in(Lane::of(command), None, login, command, pin).await
     }
 
     /// Like [`Server::send`], for a request that blocks until there is data, such as a `getMore`
@@ -101,7 +105,7 @@ impl Server {
         command: &Command,
         pin: Option<&Pin>,
     ) -> Result<Document, SendError> {
-        self.send_in(Lane::Awaiting, login, command, pin).await
+        self.send_in(Lane::Awaiting, None, login, command, pin).await
     }
 
     /// Runs a command with Shardgate's account, on a secondary too. `ok: 0` is an error.
@@ -125,14 +129,15 @@ impl Server {
     }
 
     async fn run_in(&self, lane: Lane, command: Command) -> Result<Document> {
-        let reply = self.send_in(lane, &Login::own(), &command, None).await?;
+        let reply = self.send_in(lane, None, &Login::own(), &command, None).await?;
         Error::check(reply.doc())?;
         Ok(reply)
     }
 
-    async fn send_in(
+    pub(crate) async fn send_in(
         &self,
         lane: Lane,
+        reign: Option<Reign>,
         login: &Login,
         command: &Command,
         pin: Option<&Pin>,
@@ -147,10 +152,13 @@ impl Server {
         let login = if login.0 == Who::Nobody && self.target.account.is_absent() { OWN } else { login };
         loop {
             let turn = self.pool.turn(login, lane).await.map_err(SendError::NotSent)?;
-            let (pooled, reused) = match turn.idle_connection() {
+            let (pooled, reused) = match turn.idle_connection(reign) {
                 Some(pooled) => (pooled, true),
                 None => (Box::pin(self.open(login, lane)).await.map_err(SendError::NotSent)?, false),
             };
+            if !pooled.is_from(reign) {
+                return Err(self.outlived(reign));
+            }
             let standalone = pooled.greeting.role == Role::Standalone;
             let journaled = standalone.then(|| journal::for_standalone(command)).flatten();
             let command = journaled.as_ref().unwrap_or(command);
@@ -174,6 +182,13 @@ impl Server {
             }
             return Ok(reply);
         }
+    }
+
+    fn outlived(&self, reign: Option<Reign>) -> SendError {
+        if reign == Some(self.reign()) {
+            self.suspect();
+        }
+        SendError::NotSent(unreachable(format!("shard {} has had a restart or an election", self.site.name)))
     }
 
     fn lost(&self, stage: Stage, cause: std::io::Error) -> SendError {

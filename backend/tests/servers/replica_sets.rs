@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shardgate_backend::{Options, ReadPreference};
+use shardgate_backend::{Login, Options, ReadPreference, SendError, Tenure};
 use shardgate_protocol::{Code, doc};
 use shardgate_testkit::{Deployment, eventually, eventually_ok};
 
@@ -46,4 +46,33 @@ async fn one_seed_leads_to_the_set_and_through_its_elections() {
         member.shard.run(doc! { "count" => "c", "$db" => "app" }).await.unwrap().get_i64("n"),
         Some(2)
     );
+}
+
+#[tokio::test]
+async fn nothing_is_sent_in_a_tenure_that_a_restart_or_an_election_has_ended() {
+    let (standalone, set) = tokio::join!(Deployment::standalone(), Deployment::replica_set(1));
+    let insert = doc! { "insert" => "c", "documents" => [doc! {}], "writeConcern" => doc! { "j" => true }, "$db" => "app" };
+    for deployment in [standalone, set] {
+        let member = Member::new(&deployment.uri(), Options::default());
+        let current = async || member.shard.primary().await.map(Tenure::of);
+        let write = async |tenure: &Tenure| tenure.send(&Login::own(), &insert.clone().into(), None).await;
+        let first = eventually_ok("it has a primary", current).await;
+        write(&first).await.unwrap();
+        if deployment.set.is_some() {
+            member
+                .shard
+                .run(doc! { "replSetStepDown" => 1, "force" => true, "$db" => "admin" })
+                .await
+                .unwrap();
+        } else {
+            deployment.servers[0].restart().await;
+        }
+        eventually("the next tenure takes a write", || async {
+            let Ok(next) = current().await else { return false };
+            next.reign != first.reign && write(&next).await.is_ok()
+        })
+        .await;
+        assert!(matches!(write(&first).await, Err(SendError::NotSent(_))));
+        assert_eq!(member.shard.read_all(doc! { "find" => "c", "$db" => "app" }).await.unwrap().len(), 2);
+    }
 }
