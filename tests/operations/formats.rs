@@ -10,21 +10,21 @@ use bson::{Document, doc};
 use flate2::read::GzDecoder;
 use futures::future::join_all;
 use shardgate_config_store::backup;
-use shardgate_config_store::catalog::{Catalog, TopologyChange};
+use shardgate_config_store::catalog::{Catalog, FORMAT, TopologyChange};
 use shardgate_testkit::{Deployment, Member, MongodOptions, free_address, scratch_dir};
 
 use crate::support::{assert_refused, binary, contents, shardgate};
 
-fn sample(file: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/operations/formats/1").join(file)
+fn sample(format: u32, file: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/operations/formats/{format}/{file}"))
 }
 
-async fn rebuilt(shard: &str) -> Deployment {
+async fn rebuilt(format: u32, shard: &str) -> Deployment {
     // The claims are long past their time.
     let args = vec!["--setParameter".into(), "ttlMonitorEnabled=false".into()];
     let deployment = Deployment::start(MongodOptions { args, ..MongodOptions::default() }).await;
     let client = deployment.client().await;
-    for line in fs::read_to_string(sample(&format!("{shard}.jsonl"))).unwrap().lines() {
+    for line in fs::read_to_string(sample(format, &format!("{shard}.jsonl"))).unwrap().lines() {
         let mut command: Document = serde_json::from_str(line).unwrap();
         let db = command.remove("$db").unwrap();
         client.database(db.as_str().unwrap()).run_command(command).await.unwrap();
@@ -32,18 +32,24 @@ async fn rebuilt(shard: &str) -> Deployment {
     deployment
 }
 
-fn replayed_log() -> Catalog {
+fn replayed_log(format: u32) -> Catalog {
     let dir = scratch_dir("node");
-    let mut log = GzDecoder::new(File::open(sample("log.redb.gz")).unwrap());
+    let mut log = GzDecoder::new(File::open(sample(format, "log.redb.gz")).unwrap());
     std::io::copy(&mut log, &mut File::create(dir.join("log.redb")).unwrap()).unwrap();
     backup::salvage(&dir).unwrap()
 }
 
 #[tokio::test]
-async fn a_cluster_in_format_1_serves_and_moves_its_data() {
-    let mut catalog = replayed_log();
-    assert_eq!(catalog, backup::read(&sample("backup")).unwrap());
-    let shards = join_all(["s0", "s1"].map(rebuilt)).await;
+async fn a_cluster_in_each_earlier_format_serves_and_moves_its_data() {
+    for format in 1..FORMAT {
+        serves_and_moves(format).await;
+    }
+}
+
+async fn serves_and_moves(format: u32) {
+    let mut catalog = replayed_log(format);
+    assert_eq!(catalog, backup::read(&sample(format, "backup")).unwrap());
+    let shards = join_all(["s0", "s1"].map(|shard| rebuilt(format, shard))).await;
     for (name, shard) in ["s0", "s1"].into_iter().zip(&shards) {
         let change =
             TopologyChange::SetAddress { shard: name.into(), uri: shard.uri(), host: shard.address() };

@@ -22,6 +22,25 @@ pub struct Marks {
     pub dead_servers: OrdSet<String>,
 }
 
+/// What a member of an earlier release would misread or ignore.
+#[derive(Clone, Copy)]
+pub enum Feature {
+    Elections,
+    Reservations,
+    /// On replica sets, and with them deletes.
+    SharedUpdates,
+}
+
+impl Marks {
+    pub fn allow(&self, feature: Feature) -> bool {
+        self.format
+            >= match feature {
+                Feature::Elections | Feature::Reservations => 2,
+                Feature::SharedUpdates => 3,
+            }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Proxy,

@@ -39,7 +39,8 @@ pub type Version = u64;
 /// The version of everything stored: the log, snapshots, backups and the catalog's own types.
 ///
 /// Format 2 added [`Marks::format`], [`Member::format`] and [`Shard::election`], which format 1 reads as their defaults.
-pub const FORMAT: u32 = 2;
+/// Each [`Feature`] names the format that brought it.
+pub const FORMAT: u32 = 3;
 
 /// The most entries that `config.changelog` keeps.
 const CHANGELOG_LENGTH: usize = 1000;

@@ -75,6 +75,19 @@ pub enum MoveChange {
     Received(ShardName),
 }
 
+impl Catalog {
+    /// The ranges on `shard` whose copies clean-up will delete, but for those that `own` hid.
+    pub fn passing_copies(
+        &self,
+        namespace: &Namespace,
+        shard: &ShardName,
+        own: Id,
+    ) -> impl Iterator<Item = &Hidden> {
+        let hidden = self.collections.get(namespace).into_iter().flat_map(|it| &it.hidden);
+        hidden.filter(move |it| it.shard == *shard && it.by != own && !it.stranded)
+    }
+}
+
 impl Hidden {
     pub fn new(shard: ShardName, range: KeyRange, by: Id) -> Hidden {
         Hidden { shard, range, by, document: None, stranded: false }
