@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_protocol::{Doc, Document, Error, Result, cursor, doc};
+use shardgate_protocol::{Doc, Document, Result, cursor, doc};
 
 use crate::Server;
 
@@ -26,8 +26,8 @@ impl Cursor {
         let reply = server.run(command).await?;
         Ok(Cursor {
             server,
-            position: position(&reply)?,
-            unread: cursor::documents(&reply),
+            position: position(&reply),
+            unread: cursor::documents(&reply)?,
             batch_size,
             session,
         })
@@ -45,7 +45,7 @@ impl Cursor {
                 "$db" => db,
             };
             let reply = self.server.run(more).await?;
-            (self.position, self.unread) = (position(&reply)?, cursor::documents(&reply));
+            (self.position, self.unread) = (position(&reply), cursor::documents(&reply)?);
         }
         Ok(Some(std::mem::take(&mut self.unread)))
     }
@@ -76,9 +76,8 @@ pub(crate) fn kill_command(reply: Doc<'_>) -> Option<Document> {
     Some(doc! { "killCursors" => collection, "cursors" => [id], "$db" => db })
 }
 
-fn position(reply: &Document) -> Result<Document> {
-    let cursor = reply.get_doc("cursor").ok_or_else(|| Error::internal("a shard's reply has no cursor"))?;
-    Ok(doc! { "id" => cursor.get("id"), "ns" => cursor.get("ns") })
+fn position(reply: &Document) -> Document {
+    doc! { "id" => reply.get_path("cursor.id"), "ns" => reply.get_path("cursor.ns") }
 }
 
 fn parts(cursor: Doc<'_>) -> Option<(i64, &str, &str)> {

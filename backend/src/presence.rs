@@ -64,6 +64,6 @@ impl Server {
         );
         command.put("cursor", doc! { "batchSize" => i32::MAX });
         command.put("$readPreference", ReadPreference::PRIMARY_PREFERRED.to_document()).put("$db", "admin");
-        Ok(cursor::documents(&self.run_urgently(command.finish()).await?))
+        cursor::documents(&self.run_urgently(command.finish()).await?)
     }
 }

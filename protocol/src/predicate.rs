@@ -3,7 +3,7 @@
 //! Ordinary comparisons stop at a type's edge and follow the collation. These cross types, read
 //! missing as null and ignore collation. `mongod` refuses them in upserts and positional projections.
 
-use crate::{Array, Doc, Document, KeyPattern, KeyRange, Value, array, doc};
+use crate::{Array, Doc, Document, KeyPattern, KeyRange, Kind, Value, array, doc};
 
 /// A filter for the documents whose keys are in none of the ranges. A range that comes with an `_id`
 /// excludes only that one of its documents.
@@ -34,6 +34,12 @@ pub fn and(filter: Doc<'_>, extra: Doc<'_>) -> Document {
     let mut both = filter.without(&[]);
     // mongod takes a repeated top-level name as one more condition.
     both.put("$and", [extra]).finish()
+}
+
+/// Whether `$in` takes `value` for itself, and not for a pattern or an operator.
+pub fn is_listable(value: Value<'_>) -> bool {
+    let is_operator = value.as_doc().and_then(Doc::first).is_some_and(|first| first.name.starts_with(b"$"));
+    value.kind() != Kind::Regex && !is_operator
 }
 
 fn in_any<'a>(

@@ -61,7 +61,7 @@ pub struct Via {
 
 /// Makes each claim, unless its session has one that [defeats](Claim::defeats) it. Returns those that stand.
 ///
-/// A claim needn't be `lasting` if its write goes to the same server, which then keeps or loses both in order.
+/// A claim needn't be `lasting` if its write goes in the same [`Tenure`](crate::Tenure), which keeps or loses both in order.
 pub async fn claim(server: &Server, claims: &[Claim], lasting: bool) -> Result<Vec<Claim>> {
     let concern = if lasting {
         durable()
@@ -70,51 +70,51 @@ pub async fn claim(server: &Server, claims: &[Claim], lasting: bool) -> Result<V
     };
     let now = now_millis();
     let at = date(now - now % TIME_STEP_MILLIS);
-    let send = async |statements| {
-        let reply = server.run(upserts(CLAIMS, statements, &concern)).await?;
-        reply.get_doc("writeConcernError").map_or(Ok(()), |error| Err(Error::from_doc(error)))?;
-        Ok::<_, Error>(reply)
-    };
     let mut standing = claims.to_vec();
     let mut open: Vec<usize> = (0..claims.len()).collect();
-    if claims.len() >= MANY {
-        let reply = send(vec![replace_earlier(claims, at)]).await?;
-        if reply.get_i64("nModified") == Some(claims.len() as i64) {
-            return Ok(standing);
+    let mut together = claims.len() >= MANY;
+    while !open.is_empty() {
+        let statements = match std::mem::take(&mut together) {
+            true => vec![replace_earlier(claims, at)],
+            false => open.iter().map(|&index| claims[index].statement(at)).collect(),
+        };
+        let reply = server.run(upserts(CLAIMS, statements, &concern)).await?;
+        // Rivals for a session's first record may collide.
+        let errors = reply.get_array("writeErrors").unwrap_or_default().docs().map(Error::from_doc);
+        let mut errors = errors.filter(|error| error.code != Code::DUPLICATE_KEY);
+        reply
+            .get_doc("writeConcernError")
+            .map(Error::from_doc)
+            .or_else(|| errors.next())
+            .map_or(Ok(()), Err)?;
+        let inserted = reply.get_array("upserted").unwrap_or_default().iter().count();
+        if reply.get_i64("nModified") == Some((open.len() - inserted) as i64) {
+            break;
         }
         open = read_back(server, &mut standing, open).await?;
-    }
-    while !open.is_empty() {
-        let reply = send(open.iter().map(|&index| claims[index].statement(at)).collect()).await?;
-        let refused = reply.get_array("writeErrors").unwrap_or_default().docs().map(|refusal| {
-            let (error, index) = (Error::from_doc(refusal), refusal.get_i64("index"));
-            let index = index.and_then(|place| open.get(place as usize).copied());
-            index.filter(|_| error.code == Code::DUPLICATE_KEY).ok_or(error)
-        });
-        open = read_back(server, &mut standing, refused.collect::<Result<_>>()?).await?;
     }
     Ok(standing)
 }
 
 /// Puts the records that stand in the places of the `doubtful` claims. Returns those still to be made.
 async fn read_back(server: &Server, claims: &mut [Claim], mut doubtful: Vec<usize>) -> Result<Vec<usize>> {
-    if doubtful.is_empty() {
-        return Ok(doubtful);
-    }
     let sessions: Array = doubtful.iter().map(|&index| &claims[index].session.0).collect();
     let reply =
         server.run(find_all(INTERNAL_DB, CLAIMS, doc! { "_id" => doc! { "$in" => sessions } })).await?;
-    let records = cursor::documents(&reply);
+    let records = cursor::documents(&reply)?;
     let records: Vec<_> = records.iter().map(|record| Claim::parse(record.doc())).collect::<Result<_>>()?;
     doubtful.retain(|&index| {
         let claim = &mut claims[index];
         let record = records.iter().find(|record| record.session == claim.session && record.defeats(claim));
-        record.map(|record| *claim = record.clone()).is_none()
+        if let Some(rival) = record.filter(|record| !record.fulfils(claim)) {
+            *claim = rival.clone();
+        }
+        record.is_none()
     });
     Ok(doubtful)
 }
 
-/// One statement for the claims of sessions that have a record. It costs half of what one each would.
+/// One statement for the claims of sessions that have a record. It costs less than one each would.
 fn replace_earlier(claims: &[Claim], at: SystemTime) -> Document {
     let sessions: Array = claims.iter().map(|claim| &claim.session.0).collect();
     let records: Array = claims.iter().map(|claim| claim.record(at)).collect();
@@ -144,19 +144,19 @@ impl Claim {
         self.txn >= bid.txn || (bid.via.is_some() && self.until >= Some(bid.txn))
     }
 
-    /// Fails with a duplicate key if it loses.
+    /// Whether this record is `bid`'s own. It may have kept a longer reservation.
+    fn fulfils(&self, bid: &Claim) -> bool {
+        (self.txn, self.token, self.via) == (bid.txn, bid.token, bid.via) && self.until >= bid.until
+    }
+
+    /// Changes nothing if it loses. A filter on more than `_id` would cost the server a query plan.
     fn statement(&self, at: SystemTime) -> Document {
-        let earlier = doc! {
-            "_id" => self.session.0,
-            "txn" => doc! { "$lt" => self.txn },
-            "until" => self.via.map(|_| doc! { "$not" => doc! { "$gte" => self.txn } }),
-        };
-        let change = doc! {
-            "$set" => self.record(at).without(&["_id", "until"]).finish(),
-            "$max" => self.until.map(|until| doc! { "until" => until }),
-            "$unset" => self.via.is_none().then(|| doc! { "via" => true }),
-        };
-        doc! { "q" => earlier, "u" => change, "upsert" => true }
+        let taken = doc! { "$max" => array!["$txn", self.via.map(|_| "$until"), -1] };
+        let until = doc! { "$ifNull" => array![doc! { "$max" => array!["$until", self.until] }, "$$REMOVE"] };
+        let new =
+            doc! { "$mergeObjects" => [doc! { "$literal" => self.record(at) }, doc! { "until" => until }] };
+        let later = doc! { "$cond" => array![doc! { "$lt" => array![taken, self.txn] }, new, "$$ROOT"] };
+        doc! { "q" => doc! { "_id" => self.session.0 }, "u" => [doc! { "$replaceWith" => later }], "upsert" => true }
     }
 
     fn record(&self, at: SystemTime) -> Document {

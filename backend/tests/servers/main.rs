@@ -1,5 +1,6 @@
 //! The crate against real servers.
 
+mod claims;
 mod fencing;
 mod logins;
 mod pools;

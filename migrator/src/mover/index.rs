@@ -2,8 +2,10 @@
 
 use shardgate_backend::Shard;
 use shardgate_protocol::{
-    Builder, Code, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value, cursor, doc,
+    Builder, Code, Document, Error, Key, KeyPattern, KeyRange, Namespace, Result, Value,
 };
+
+use crate::listing;
 
 /// An index that lists every document once, in the order of the shard key.
 #[derive(Clone, Debug)]
@@ -14,8 +16,7 @@ pub(crate) struct KeyIndex {
 
 impl KeyIndex {
     pub async fn find(shard: &Shard, namespace: &Namespace, key: &KeyPattern) -> Result<KeyIndex> {
-        let listed = shard.run(list_indexes(namespace)).await?;
-        KeyIndex::choose(&cursor::documents(&listed), key, namespace, shard.name())
+        KeyIndex::choose(&listing::indexes(shard, namespace).await?, key, namespace, shard.name())
     }
 
     /// Picks the shortest that will do of a collection's indexes.
@@ -53,9 +54,4 @@ impl KeyIndex {
         }
         bound.finish()
     }
-}
-
-/// A collection has at most 64 indexes, so one batch holds them all.
-pub(super) fn list_indexes(namespace: &Namespace) -> Document {
-    doc! { "listIndexes" => namespace.collection(), "cursor" => doc! { "batchSize" => 100 }, "$db" => namespace.db() }
 }

@@ -190,11 +190,8 @@ impl KeyChange<'_> {
         // Another move may have left a copy of this very document here, under a key that it once had.
         let order = self.recipient.order_of(occupant.doc())?;
         let is_copy = |catalog: &Catalog| {
-            let mut hidden = catalog.collections.get(namespace).into_iter().flat_map(|it| &it.hidden);
-            hidden.any(|it| {
-                let is_passing = it.shard == *name && it.by != self.request.attempt && !it.stranded;
-                is_passing && it.range.contains(&order) && it.document.as_ref().is_none_or(|only| *only == id)
-            })
+            let mut copies = catalog.passing_copies(namespace, name, self.request.attempt);
+            copies.any(|it| it.range.contains(&order) && it.document.as_ref().is_none_or(|only| *only == id))
         };
         if is_copy(&before) || is_copy(&self.cx.catalog()) {
             let _ = tokio::time::timeout(COPY_GOES_WITHIN, self.cx.catalog_where(|now| !is_copy(now))).await;

@@ -14,6 +14,7 @@ mod machine;
 #[cfg(test)]
 mod model;
 mod pace;
+mod primacy;
 mod receipts;
 mod recover;
 mod restore;
@@ -35,9 +36,10 @@ use tracing::{info, warn};
 
 pub(crate) use self::index::KeyIndex;
 pub(crate) use self::key_change::change_key;
+pub(crate) use self::primacy::follow_election;
 pub(crate) use self::recover::recover;
 pub(crate) use self::scan::{Scan, id_of};
-pub(crate) use self::side::{Requests, Side, follow_election};
+pub(crate) use self::side::{Requests, Side};
 use self::transfer::Transfer;
 use crate::context::Context;
 use crate::locks::Guard;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures::stream::{self, BoxStream, StreamExt};
 use shardgate_protocol::{
-    Array, Builder, Code, Doc, Document, Error, Key, KeyRange, Kind, Put, Result, Value, cursor, doc,
+    Array, Builder, Doc, Document, Error, Key, KeyRange, Kind, Put, Result, Value, cursor, doc, predicate,
 };
 
 use super::side::Side;
@@ -140,14 +140,8 @@ impl<'a> Scan<'a> {
                 },
             };
             let reply = self.side.read(command).await?;
-            let Some(id) = cursor::id(&reply) else {
-                return Err(Error::new(
-                    Code::PROTOCOL_ERROR,
-                    format!("shard {} sent no cursor", self.side.name),
-                ));
-            };
-            self.cursor = (id != 0).then_some((id, find));
-            let documents = cursor::documents(&reply);
+            let documents = cursor::documents(&reply)?;
+            self.cursor = cursor::id(&reply).filter(|id| *id != 0).map(|id| (id, find));
             if let Some(largest) = documents.iter().map(|document| document.as_bytes().len()).max() {
                 self.side.largest.fetch_max(largest, Relaxed);
                 self.batch = (BATCH_BYTES * documents.len() / cursor::batch(&reply).as_bytes().len())
@@ -201,10 +195,9 @@ pub(crate) fn id_of(document: Doc<'_>) -> Document {
 pub(super) fn id_filter<'a>(ids: impl Iterator<Item = Value<'a>>) -> Document {
     let (mut plain, mut any) = (Array::new(), Array::new());
     for id in ids.filter(|id| !matches!(id.kind(), Kind::Array | Kind::Regex | Kind::Undefined)) {
-        match id.as_doc().and_then(Doc::first) {
-            // `$in` would take it for an operator.
-            Some(first) if first.name.starts_with(b"$") => any.push(doc! { "_id" => doc! { "$eq" => id } }),
-            _ => plain.push(id),
+        match predicate::is_listable(id) {
+            true => plain.push(id),
+            false => any.push(doc! { "_id" => doc! { "$eq" => id } }),
         };
     }
     let plain = doc! { "_id" => doc! { "$in" => plain } };

@@ -7,19 +7,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use futures::{Stream, TryStreamExt, try_join};
-use shardgate_backend::records::{self, FORMAT};
+use shardgate_backend::records;
 use shardgate_backend::{Login, Pin, Server, Shard};
-use shardgate_config_store::catalog::{Collection, Election, ShardName, TopologyChange};
+use shardgate_config_store::catalog::{Collection, ShardName};
 use shardgate_protocol::{
-    Builder, Code, Command, Document, Error, INTERNAL_DB, Id, KeyPattern, Namespace, Result, cursor, doc,
+    Builder, Code, Command, Document, Error, Id, KeyPattern, Namespace, Result, cursor, doc,
 };
 use tokio_util::task::TaskTracker;
 
-use super::index::{KeyIndex, list_indexes};
+use super::index::KeyIndex;
+use super::primacy::{self, Primacy};
 use crate::context::Context;
-
-/// Holds the one record that [`Side::seal`] rewrites.
-const SEALS: &str = "seals";
+use crate::listing;
 
 /// Counts requests until they have ended on their server, even if their connection broke first.
 #[derive(Clone)]
@@ -55,16 +54,8 @@ pub(crate) struct Side {
     write_concern: Document,
     uuid: Id,
     server: Arc<Server>,
-    epoch: Epoch,
+    primacy: Primacy,
     requests: Requests,
-}
-
-/// Changes with every restart and election.
-#[derive(Clone, PartialEq)]
-struct Epoch {
-    process: Document,
-    election: Option<Election>,
-    has_peers: bool,
 }
 
 impl Side {
@@ -77,8 +68,8 @@ impl Side {
     ) -> Result<Option<Side>> {
         let (shard, namespace) = (cx.shard(name)?, &collection.namespace);
         let server = shard.primary().await?;
-        let epoch = Epoch::read(&server, name).await?;
-        epoch.announce(cx, name).await?;
+        let primacy = Primacy::read(&server).await?;
+        primacy.announce(cx, name).await?;
         let filter = doc! { "name" => namespace.collection() };
         let listed =
             run(&server, doc! { "listCollections" => 1, "filter" => filter, "$db" => namespace.db() }, None)
@@ -95,7 +86,7 @@ impl Side {
                 "moving {namespace}, which uses queryable encryption"
             )));
         }
-        let indexes = cursor::documents(&run(&server, list_indexes(namespace), None).await?);
+        let indexes = listing::indexes(&shard, namespace).await?;
         let index = (!collection.unsplittable)
             .then(|| KeyIndex::choose(&indexes, &collection.key, namespace, name.as_str()))
             .transpose()?;
@@ -117,7 +108,7 @@ impl Side {
             write_concern: records::durable(),
             uuid,
             server,
-            epoch,
+            primacy,
             requests: requests.clone(),
         }))
     }
@@ -180,75 +171,22 @@ impl Side {
 
     /// Makes durable whatever has been read here. Only the one true primary can.
     pub async fn seal(&self) -> Result<()> {
-        Error::check_write(self.write(seal()).await?.doc())
+        Error::check_write(self.write(primacy::seal()).await?.doc())
     }
 
     /// Shows that no other server has been primary. A deposed one may not know it until it writes.
     pub async fn prove_primary(&self) -> Result<()> {
-        if self.epoch.has_peers { self.seal().await } else { Ok(()) }
+        if self.primacy.has_peers { self.seal().await } else { Ok(()) }
     }
 
     /// Fails if the server has restarted or had an election, either of which can undo what was read.
     pub async fn confirm(&self) -> Result<()> {
-        if Epoch::read(&self.server, &self.name).await? == self.epoch {
-            Ok(())
-        } else {
-            Err(changed(&self.name))
-        }
+        self.primacy.confirm(&self.server).await
     }
-}
-
-impl Epoch {
-    async fn read(server: &Server, shard: &ShardName) -> Result<Epoch> {
-        let hello = run(server, doc! { "hello" => 1, "$db" => "admin" }, None).await?;
-        if !hello.flag("isWritablePrimary") {
-            return Err(changed(shard));
-        }
-        Ok(Epoch {
-            process: doc! { "id" => hello.get_path("topologyVersion.processId") },
-            election: hello.get("electionId").and_then(|id| id.bytes().try_into().ok()),
-            has_peers: hello.get_array("hosts").is_some_and(|hosts| hosts.iter().count() > 1),
-        })
-    }
-
-    /// Tells proxies to use no earlier primary, which would lack what is about to be written here.
-    async fn announce(&self, cx: &Context, shard: &ShardName) -> Result<()> {
-        let catalog = cx.catalog();
-        let is_news = self.has_peers && self.election > catalog.shard(shard)?.election;
-        if let Some(election) = self.election.filter(|_| is_news && catalog.marks.format >= 2) {
-            cx.propose(TopologyChange::Elected { shard: shard.clone(), election }).await?;
-        }
-        Ok(())
-    }
-}
-
-/// Lets proxies use a primary from before the catalog's election, if a majority follows it after all.
-pub(crate) async fn follow_election(cx: &Context, server: &Server) -> Result<()> {
-    let name = ShardName::from(server.shard_name());
-    let known = cx.catalog().shard(&name)?.election;
-    if known.is_some() && Epoch::read(server, &name).await?.election < known {
-        Error::check_write(run(server, seal().with("writeConcern", records::durable()), None).await?.doc())?;
-        // A server that has since won a later election proves nothing by that write.
-        if Epoch::read(server, &name).await?.election < known {
-            cx.propose(TopologyChange::ForgetElection(name)).await?;
-        }
-    }
-    Ok(())
-}
-
-/// A write that changes one record each time.
-fn seal() -> Document {
-    let record = doc! { "_id" => "migrator", "format" => FORMAT, "token" => Id::random() };
-    let update = doc! { "q" => doc! { "_id" => "migrator" }, "u" => record, "upsert" => true };
-    doc! { "update" => SEALS, "updates" => [update], "$db" => INTERNAL_DB }
-}
-
-fn changed(shard: &ShardName) -> Error {
-    Error::new(Code::HOST_UNREACHABLE, format!("shard {shard} has had a restart or an election"))
 }
 
 /// Runs a command on one server with Shardgate's own account.
-async fn run(server: &Server, command: impl Into<Command>, pin: Option<&Pin>) -> Result<Document> {
+pub(super) async fn run(server: &Server, command: impl Into<Command>, pin: Option<&Pin>) -> Result<Document> {
     let reply = server.send(&Login::own(), &command.into(), pin).await?;
     Error::check(reply.doc()).map(|()| reply)
 }

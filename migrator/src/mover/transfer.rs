@@ -238,10 +238,8 @@ impl<'a> Transfer<'a> {
 
     fn conflict(&self, Collision { document, error }: Collision) -> Error {
         let (catalog, to) = (self.cx.catalog(), &self.plan.to);
-        let hidden =
-            catalog.collections.get(&self.collection.namespace).into_iter().flat_map(|it| &it.hidden);
         // The other document may be a copy that clean-up is about to delete.
-        let passing = hidden.into_iter().any(|it| it.shard == *to && it.by != self.plan.id && !it.stranded);
+        let passing = catalog.passing_copies(&self.collection.namespace, to, self.plan.id).next().is_some();
         let message = format!(
             "document {} conflicts with another on shard {to}, and both are left where they are: {error}",
             id_of(document.doc())

@@ -195,7 +195,7 @@ impl Reader<'_> {
     /// The first batch.
     async fn read(&self, shard: &ShardName, command: Document) -> Result<Vec<Document>> {
         let reply = self.request.run(self.ticket, shard, command.with("$db", self.namespace.db())).await?;
-        Ok(cursor::documents(&reply))
+        cursor::documents(&reply)
     }
 }
 

@@ -190,5 +190,6 @@ fn cursor_in(reply: &Document) -> Result<Doc<'_>> {
 
 /// The documents in a reply to `find`, `aggregate` or `getMore`. They share the reply's buffer.
 pub(crate) fn batch_in(reply: &Document) -> Result<Vec<Document>> {
-    cursor_in(reply).map(|_| cursor::documents(reply))
+    Error::check(reply.doc())?;
+    cursor::documents(reply)
 }

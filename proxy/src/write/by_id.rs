@@ -11,7 +11,8 @@ use futures::future::try_join_all;
 use futures::join;
 use shardgate_backend::records::entries::BATCH;
 use shardgate_config_store::catalog::{Catalog, Collection, ShardName};
-use shardgate_protocol::{Doc, Document, KeySet, Kind, Result, Value, order};
+use shardgate_protocol::index::root;
+use shardgate_protocol::{Builder, Doc, Document, KeySet, Result, Value, order, predicate};
 
 use super::batch::Batch;
 use super::effect::{self, Pinned};
@@ -48,6 +49,13 @@ struct Spelled {
     document: Document,
     order: Vec<u8>,
     owner: ShardName,
+}
+
+enum Place<'r> {
+    /// On this shard, in these words.
+    At(&'r ShardName, Document),
+    /// It matches nothing.
+    Nowhere,
 }
 
 /// By encoded `_id`: each shard that has such a document, and the document's key fields.
@@ -101,8 +109,8 @@ async fn segment(write: Write<'_>, pending: &[usize]) -> Result<Option<(Ticket, 
     let mut placed = Vec::from_iter(run.iter().map_while(|it| it.place(&collection, &found)));
     if batch.ordered {
         // A document that isn't there yet may be by the time that the statements before its own have run.
-        let first_write = placed.iter().position(Option::is_some).unwrap_or(placed.len());
-        placed.truncate(first_write + placed[first_write..].iter().take_while(|it| it.is_some()).count());
+        let first_write = placed.iter().position(Place::writes).unwrap_or(placed.len());
+        placed.truncate(first_write + placed[first_write..].iter().take_while(|it| it.writes()).count());
     }
     let secured = secure(write, &ticket, &collection, &run[..placed.len()], &placed).await?;
     placed.truncate(secured);
@@ -110,11 +118,13 @@ async fn segment(write: Write<'_>, pending: &[usize]) -> Result<Option<(Ticket, 
     // One that matches nothing goes wherever saves a round trip.
     let mut last = &targets[0].shard;
     for (candidate, place) in run.iter().zip(placed) {
-        let worded = place.map(|(shard, worded)| {
-            last = shard;
-            worded
-        });
-        let worded = worded.unwrap_or_else(|| candidate.statement.missing());
+        let worded = match place {
+            Place::At(shard, worded) => {
+                last = shard;
+                worded
+            }
+            Place::Nowhere => candidate.statement.missing(),
+        };
         segment.add(batch, candidate.index, last, worded, true);
         segment.notes.extend((!collection.moves.is_empty()).then(|| (KeySet::all(), Note::id(candidate.id))));
         segment.length += 1;
@@ -144,7 +154,8 @@ impl<'a> Candidate<'a> {
         index: usize,
         statement: Statement<'a>,
     ) -> Option<Candidate<'a>> {
-        let id = effect::equality(statement.filter, "_id").filter(|id| is_listable(*id))?;
+        let id = effect::equality(statement.filter, "_id")
+            .filter(|id| predicate::is_listable(*id) && id.bytes().len() <= MAX_ID_BYTES)?;
         let reach = Reach::of(catalog, collection, &statement).ok()?;
         let is_elsewhere = statement.multi || target::is_collated(collection, statement.collation);
         if is_elsewhere || reach.changes_terms || reach.is_direct(collection, &statement) {
@@ -158,20 +169,17 @@ impl<'a> Candidate<'a> {
         Some(Candidate { index, statement, id, shards, home: reach.home(collection).clone(), result })
     }
 
-    /// Its shard and its words there, or `Some(None)` if it matches nothing. `None` ends the run.
-    fn place<'r>(
-        &'r self,
-        collection: &Collection,
-        found: &Found<'r>,
-    ) -> Option<Option<(&'r ShardName, Document)>> {
+    /// `None` ends the run.
+    fn place<'r>(&'r self, collection: &Collection, found: &Found<'r>) -> Option<Place<'r>> {
         let statement = &self.statement;
-        let as_is = |result: &'r Spelled| Some(Some((&result.owner, statement.fields.to_document())));
+        let as_is = |result: &'r Spelled| Some(Place::At(&result.owner, statement.fields.to_document()));
         match (found.get(&order::encoded(self.id)).map(Vec::as_slice), &self.result) {
             (None, Some(result)) if statement.upsert => as_is(result),
-            (None, _) => Some(None),
-            (Some([(target, _)]), None) => {
-                Some(Some((&target.shard, statement.only(plan::visible(target, Document::default()).doc()))))
-            }
+            (None, _) => Some(Place::Nowhere),
+            (Some([(target, _)]), None) => Some(Place::At(
+                &target.shard,
+                statement.only(plan::visible(target, Document::default()).doc()),
+            )),
             (Some([(target, stored)]), Some(result)) => {
                 let keeps_key = collection.key.key_of(stored.doc()).ok()?.order() == result.order;
                 as_is(result).filter(|_| keeps_key && target.shard == result.owner)
@@ -181,11 +189,21 @@ impl<'a> Candidate<'a> {
     }
 }
 
+impl Place<'_> {
+    fn writes(&self) -> bool {
+        matches!(self, Place::At(..))
+    }
+}
+
 impl Spelled {
     /// Only where the statement can go to the key's owner as it is, whatever it finds there.
     fn by(collection: &Collection, statement: &Statement<'_>, id: Value<'_>) -> Option<Spelled> {
         let (fields, pinned) = Pinned::spelled(statement.update?, &collection.key)?;
-        let (document, mut order) = (fields.with("_id", id), Vec::new());
+        let is_of_key =
+            |name| name != "_id" && collection.key.fields().iter().any(|it| root(&it.path) == name);
+        let document =
+            Builder::new().put("_id", id).extend(fields.iter().filter(|it| is_of_key(it.key()))).finish();
+        let mut order = Vec::new();
         let owner = plan::place(collection, document.doc(), &mut order).ok()?.clone();
         let is_still = collection.hidden.iter().all(|hidden| hidden.shard != owner)
             && collection.moves.iter().all(|plan| plan.from != owner);
@@ -193,12 +211,6 @@ impl Spelled {
         let keeps = !effect::may_change_key(statement, &collection.key, Some(&pinned), statement.upsert);
         (is_still && has_no_other_terms && keeps).then_some(Spelled { document, order, owner })
     }
-}
-
-/// Whether `$in` takes it for itself.
-fn is_listable(id: Value<'_>) -> bool {
-    let is_operator = id.as_doc().and_then(Doc::first).is_some_and(|first| first.name.starts_with(b"$"));
-    id.kind() != Kind::Regex && !is_operator && id.bytes().len() <= MAX_ID_BYTES
 }
 
 async fn find<'t>(
@@ -228,9 +240,9 @@ async fn secure(
     ticket: &Ticket,
     collection: &Collection,
     run: &[Candidate<'_>],
-    placed: &[Option<(&ShardName, Document)>],
+    placed: &[Place<'_>],
 ) -> Result<usize> {
-    let writing = run.iter().enumerate().filter(|(at, _)| placed[*at].is_some());
+    let writing = run.iter().enumerate().filter(|(at, _)| placed[*at].writes());
     let keyed = Vec::from_iter(writing.filter_map(|(at, it)| Some((at, it.result.as_ref()?))));
     let Some((_, first)) = keyed.first().filter(|_| !collection.indexes.is_empty()) else {
         return Ok(run.len());
