@@ -16,12 +16,13 @@ use rand::{Rng, SeedableRng};
 use shardgate_testkit::Cluster;
 use tokio::task::JoinSet;
 
-use crate::history::{BULK, COUNTERS, History, Life, RETURNING, WANDERERS};
+use crate::history::{BULK, COUNTERS, History, Life, RETURNING, WANDERERS, has_repeats, numbers};
 
 /// Shard keys are from 0 up to this.
 pub const KEYS: i32 = 100;
 /// Enough requests at once for them to share commands.
 const CROWD: usize = 32;
+const CROWD_ROUNDS: i64 = 4;
 /// Enough for a move of most of the collection to take two slices.
 const PAD_BYTES: usize = 20_000;
 
@@ -269,7 +270,7 @@ impl Worker {
         Some(())
     }
 
-    /// Inserts and reads many documents of one shard, each by itself, and deletes them by `_id` in one batch.
+    /// Inserts, reads and updates many documents of one shard, each by itself, and deletes them by `_id` in one batch.
     async fn crowd(&mut self) -> Option<()> {
         let (history, key) = (&self.workload.history, self.rng.random_range(0..KEYS));
         let ids = Vec::from_iter((0..CROWD).map(|_| format!("crowd-{:x}", self.rng.random::<u64>())));
@@ -290,6 +291,7 @@ impl Worker {
         }
 
         ids.first()?;
+        self.update_each(&ids, key).await;
         ids.iter().for_each(|id| history.set_life(id, Life::Unknown));
         let deletes = Vec::from_iter(ids.iter().map(|id| doc! { "q": { "_id": id }, "limit": 1 }));
         let delete =
@@ -302,6 +304,37 @@ impl Worker {
             let all = reply.get_i32("n").is_ok_and(|count| count as usize == ids.len());
             history.require(all, || format!("a batch of {} deletes gave {reply}", ids.len()));
             ids.iter().for_each(|id| history.set_life(id, Life::Gone));
+        }
+        Some(())
+    }
+
+    /// A session's first updates share no command, so there are several rounds. Some match nothing.
+    async fn update_each(&self, ids: &[&String], key: i32) -> Option<()> {
+        let (history, mut acknowledged) = (&self.workload.history, vec![Vec::new(); ids.len()]);
+        for round in 0..CROWD_ROUNDS {
+            let matches = |place: usize| round % 2 == 0 || !place.is_multiple_of(5);
+            let push = |(place, id)| {
+                let filter = doc! { "_id": id, "k": key, "absent": { "$exists": !matches(place) } };
+                self.collection.update_one(filter, doc! { "$push": { "log": round } }).into_future()
+            };
+            for (place, result) in
+                join_all(ids.iter().copied().enumerate().map(push)).await.into_iter().enumerate()
+            {
+                let Some(result) = history.outcome("crowd's update", result) else { continue };
+                let counts = [result.matched_count, result.modified_count];
+                history.require(counts == [u64::from(matches(place)); 2], || {
+                    format!("an update of {} matched and modified {counts:?}", ids[place])
+                });
+                acknowledged[place].extend(matches(place).then_some(round));
+            }
+        }
+        let find = async { self.collection.find(doc! { "_id": { "$in": ids } }).await?.try_collect().await };
+        let found: Vec<Document> = history.outcome("crowd's list", find.await)?;
+        for document in found {
+            let place = ids.iter().position(|id| document.get_str("_id").is_ok_and(|it| it == *id))?;
+            let log = numbers(&document, "log");
+            let is_right = !has_repeats(&log) && acknowledged[place].iter().all(|round| log.contains(round));
+            history.require(is_right, || format!("{document} after the updates {:?}", acknowledged[place]));
         }
         Some(())
     }

@@ -246,10 +246,10 @@ impl State {
     }
 }
 
-fn numbers(document: &Document, field: &str) -> Vec<i64> {
+pub fn numbers(document: &Document, field: &str) -> Vec<i64> {
     document.get_array(field).into_iter().flatten().filter_map(|number| number.as_i64()).collect()
 }
 
-fn has_repeats(numbers: &[i64]) -> bool {
+pub fn has_repeats(numbers: &[i64]) -> bool {
     BTreeSet::from_iter(numbers).len() < numbers.len()
 }

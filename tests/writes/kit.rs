@@ -69,6 +69,11 @@ impl Session {
         command
     }
 
+    /// Goes past any numbers that a proxy has reserved.
+    pub fn skip_ahead(&mut self) {
+        self.txn += 1000;
+    }
+
     /// `command` in the transaction that it `starts`, or else in the latest one.
     pub fn transactional(&mut self, mut command: Document, starts: bool) -> Document {
         self.txn += i64::from(starts);

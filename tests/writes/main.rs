@@ -2,6 +2,7 @@
 
 mod batches;
 mod by_id;
+mod crowds;
 mod differential;
 mod faults;
 mod generate;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use shardgate_backend::{ReadPreference, SendError, Server};
+use shardgate_backend::{ReadPreference, SendError, Server, Tenure};
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Result};
+use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Id, Result, doc};
 use tokio::time::{Instant, sleep};
 
 use super::Request;
@@ -86,6 +86,25 @@ impl Request {
                 Err(error) => return Err(error.into()),
             }
         }
+    }
+
+    /// Sends a write that rests on an earlier one of `tenure`, once, under `session` in place of the client's.
+    pub async fn write_during(
+        &self,
+        tenure: &Tenure,
+        ticket: &Ticket,
+        shard: &ShardName,
+        mut command: Command,
+        session: Option<Id>,
+    ) -> Result<Document, SendError> {
+        self.note_reached(shard);
+        command.body = self.shared_fields(command.body.doc()).map_err(SendError::NotSent)?.finish();
+        if let Some(id) = session {
+            command.body = command.body.with("lsid", doc! { "id" => id });
+        }
+        let reply = tenure.send(&self.login, &command, Some(&ticket.pin())).await?;
+        self.note_time(reply.doc());
+        Ok(translate(reply, shard))
     }
 
     /// Sends `command` as it is.

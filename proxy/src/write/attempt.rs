@@ -188,13 +188,13 @@ impl Attempt<'_> {
         match retry.claim_for_itself(write.request, ticket, reach.home(collection), lasting).await {
             Err(error) if retry.is_resend() => {
                 let shards = ticket.catalog().shards.keys().cloned().collect();
-                retry::probe_all(*write, ticket, shards, self.index)
+                retry::probe_all(*write, retry, ticket, shards, self.index)
                     .await
                     .unwrap_or(None)
                     .map(Some)
                     .ok_or(error)
             }
-            claimed => claimed.map(|()| None),
+            claimed => claimed.map(|_| None),
         }
     }
 

@@ -2,8 +2,7 @@
 
 use bson::oid::ObjectId;
 use shardgate_protocol::{
-    Array, Builder, Code, Command, Doc, Document, Element, Error, MAX_WRITE_BATCH, Namespace, Result,
-    Sequence,
+    Builder, Code, Command, Doc, Document, Element, Error, MAX_WRITE_BATCH, Namespace, Result, Sequence,
 };
 
 use super::statement::{Op, Statement};
@@ -107,7 +106,13 @@ impl Batch {
     pub fn command(&self, part: &Part, txn: Option<i64>) -> Command {
         let ids = part.iter().map(|(index, _)| self.first_id + index);
         let statements = part.iter().map(|(_, statement)| statement.clone()).collect();
-        command(self.op, self.options.without(&[]), self.ordered, statements, txn.map(|txn| (txn, ids)))
+        command(
+            self.op,
+            self.options.without(&[]),
+            self.ordered,
+            statements,
+            txn.map(|txn| (txn, ids.collect())),
+        )
     }
 }
 
@@ -117,13 +122,13 @@ pub(super) fn command(
     mut body: Builder,
     ordered: bool,
     statements: Vec<Document>,
-    numbers: Option<(i64, impl Iterator<Item = usize>)>,
+    numbers: Option<(i64, Vec<usize>)>,
 ) -> Command {
-    if let Some((txn, mut ids)) = numbers {
+    if let Some((txn, ids)) = numbers {
         body.put("txnNumber", txn);
         match op {
-            Op::FindAndModify => body.put("stmtId", ids.next()),
-            _ => body.put("stmtIds", ids.collect::<Array>()),
+            Op::FindAndModify => body.put("stmtId", ids.first()),
+            _ => body.put("stmtIds", ids),
         };
     }
     let Some(list) = op.list() else {

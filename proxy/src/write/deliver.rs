@@ -2,19 +2,19 @@
 
 use std::time::Instant;
 
-use shardgate_backend::records::claims::Via;
-use shardgate_backend::{ReadPreference, Server, Shard};
+use shardgate_backend::{SendError, Shard, Tenure};
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Code, Document, Error, Result};
+use shardgate_protocol::{Code, Document, Result};
 
 use super::Write;
-use super::batch::Part;
+use super::batch::{self, Part};
 use super::outcome::Outcome;
 use super::retry::{self, Retry};
 use super::share::{self, Shared};
+use super::statement::Op;
 use crate::gate::Ticket;
 
-/// How often a part goes again to a replica set, which knows the statements that it has run.
+/// How often a part goes again where that can't make it run twice.
 const RESENDS: usize = 3;
 
 impl Write<'_> {
@@ -32,94 +32,96 @@ impl Write<'_> {
     }
 
     async fn deliver_here(self, ticket: &Ticket, shard: &ShardName, part: &Part) -> Result<Outcome> {
-        if let Some(retry) = self.retry {
-            let backend = self.request.proxy.shard(ticket.catalog(), shard)?;
-            let primary = backend.primary().await?;
-            if primary.is_replica_set() {
-                return self.deliver_to_set(retry, ticket, shard, &backend, &primary, part).await;
-            }
+        let backend = self.request.proxy.shard(ticket.catalog(), shard)?;
+        let key = share::Key::of(self, shard, &backend, part);
+        if let Some(retry) = self.retry
+            && backend.primary().await?.is_replica_set()
+        {
+            return match share::suits(self) {
+                true => self.deliver_by_name(retry, ticket, shard, &backend, part, key).await,
+                false => resending(|| self.transmit(ticket, shard, part, Some(retry.txn))).await,
+            };
         }
         // The flight holds back the writes that arrive meanwhile, so that they can leave together.
-        let _flight = match share::offer(self, ticket, shard, part).await {
+        let _flight = match share::offer(self, ticket, key, part).await {
             Shared::Done(outcome) => return outcome,
             Shared::Alone(flight) => flight,
         };
-        if let Some(retry) = self.retry {
-            retry.claim_for_itself(self.request, ticket, shard, false).await?;
-            retry.note_sent();
+        match self.retry {
+            Some(retry) => self.transmit_claimed(retry, ticket, shard, part).await,
+            None => self.transmit(ticket, shard, part, None).await,
         }
-        self.transmit(ticket, shard, part, None).await
     }
 
-    /// A replica set knows the statements that it has run, so they can go again after an election.
-    async fn deliver_to_set(
+    /// For a write that some send may share on a replica set. This one may if it has a `key`.
+    async fn deliver_by_name(
         self,
         retry: &Retry,
         ticket: &Ticket,
         shard: &ShardName,
         backend: &Shard,
-        primary: &Server,
         part: &Part,
+        key: Option<share::Key>,
     ) -> Result<Outcome> {
-        let crowds = &self.request.proxy.writes.shared.crowds;
-        let presence = share::suits(self).then(|| crowds.join(shard, Instant::now()));
+        let request = self.request;
+        let is_new = self.batch.op != Op::Insert && !retry.is_introduced(request, shard);
+        let presence = key.as_ref().map(|key| request.proxy.writes.shared.crowds.join(key, Instant::now()));
         let is_crowded = presence.as_ref().is_some_and(|presence| presence.is_crowded);
         let mut _flight = None;
-        if is_crowded && !retry.is_reserved(self.request, primary) {
-            match share::offer(self, ticket, shard, part).await {
+        if is_crowded && !is_new && !retry.is_named(request, backend.primary().await?.reign()) {
+            match share::offer(self, ticket, key, part).await {
                 Shared::Done(outcome) => return outcome,
                 Shared::Alone(flight) => _flight = flight,
             }
         }
         retry.note_sent();
-        let mut resends = 0..RESENDS;
-        loop {
-            let result = if presence.is_some() {
-                self.transmit_by_name(retry, ticket, shard, backend, part, !is_crowded).await
-            } else {
-                self.transmit(ticket, shard, part, Some(retry.txn)).await
+        resending(|| async move {
+            let tenure = Tenure::of(backend.primary().await?);
+            let via = retry.shared_name(request, ticket, shard, &tenure, !is_crowded).await?;
+            let command = match via {
+                None => self.batch.command(part, Some(retry.txn)),
+                Some(via) => {
+                    let (options, numbers) =
+                        (self.batch.options.without(&[]), (via.txn, vec![via.statement]));
+                    batch::command(self.batch.op, options, true, vec![part[0].1.clone()], Some(numbers))
+                }
             };
-            let interrupted =
-                result.as_ref().map_or_else(|error| error.code.is_retryable(), Outcome::was_interrupted);
-            if !interrupted || resends.next().is_none() {
-                return result;
+            let reply =
+                request.write_during(&tenure, ticket, shard, command, via.map(|via| via.session)).await?;
+            let outcome = self.read(&retry::unless_forgotten(reply, via)?, part)?;
+            if is_new && via.is_none() {
+                retry.introduce(request, ticket, shard);
             }
-        }
+            Ok(outcome)
+        })
+        .await
     }
 
-    /// Another send of an insert that may be shared may have been, and only its claim tells under what name.
-    async fn transmit_by_name(
+    /// On a standalone, only the send that holds the claim may run. A restart may have undone that.
+    async fn transmit_claimed(
         self,
         retry: &Retry,
         ticket: &Ticket,
         shard: &ShardName,
-        backend: &Shard,
         part: &Part,
-        alone: bool,
     ) -> Result<Outcome> {
-        let server = backend.primary().await?;
-        let term = server.description().election_id;
-        let outcome = match retry.shared_name(self.request, ticket, shard, &server, alone).await? {
-            None => self.transmit(ticket, shard, part, Some(retry.txn)).await?,
-            Some(via) => Box::pin(self.replay(via, ticket, shard, part)).await?,
-        };
-        let primary = backend.selected(&ReadPreference::PRIMARY);
-        if primary.is_none_or(|primary| primary.description().election_id != term) {
-            // The write may have outlived its claim.
-            return Err(Error::new(Code::HOST_UNREACHABLE, format!("shard {shard} changed its primary")));
+        let mut resends = 0..RESENDS;
+        loop {
+            let tenure = retry.claim_for_itself(self.request, ticket, shard, false).await?;
+            retry.note_sent();
+            match self
+                .request
+                .write_during(&tenure, ticket, shard, self.batch.command(part, None), None)
+                .await
+            {
+                Err(SendError::NotSent(error))
+                    if error.code == Code::HOST_UNREACHABLE && resends.next().is_some() => {}
+                reply => return self.read(&reply?, part),
+            }
         }
-        Ok(outcome)
     }
 
-    async fn replay(self, via: Via, ticket: &Ticket, shard: &ShardName, part: &Part) -> Result<Outcome> {
-        let statements = part.iter().map(|(_, statement)| statement.clone()).collect();
-        let reply =
-            retry::send_as(self, Some(via), ticket, shard, self.batch.options.without(&[]), statements, part)
-                .await?;
-        self.read(&reply, part)
-    }
-
-    /// The one place where a client's own statements go to a shard, shared commands aside.
+    /// For statements that rest on no claim there.
     async fn transmit(
         self,
         ticket: &Ticket,
@@ -133,5 +135,18 @@ impl Write<'_> {
 
     pub(super) fn read(self, reply: &Document, part: &Part) -> Result<Outcome> {
         Outcome::read(self.batch.op, reply, |place| part.get(place).map(|(index, _)| *index))
+    }
+}
+
+/// A replica set knows the statements that it has run, so they can go again after an election.
+async fn resending<F: Future<Output = Result<Outcome>>>(send: impl Fn() -> F) -> Result<Outcome> {
+    let mut resends = 0..RESENDS;
+    loop {
+        let result = send().await;
+        let interrupted =
+            result.as_ref().map_or_else(|error| error.code.is_retryable(), Outcome::was_interrupted);
+        if !interrupted || resends.next().is_none() {
+            return result;
+        }
     }
 }

@@ -5,11 +5,11 @@
 //!
 //! - On a standalone, and where a resend might choose another shard, only the send that holds the claim
 //!   may run. Another finds out what became of that one, or says that it can't.
-//! - An insert that may share a command runs under the name that the claim gives it. A session that has
-//!   nobody to share with reserves its next numbers for their own names, and those need no claim.
+//! - A write that may share a command runs under the name that the claim gives it (`naming`).
 //!
 //! A move carries word of each session to its recipient, so that a resend looks on the donor first.
 
+mod naming;
 mod recall;
 mod reservation;
 mod sessions;
@@ -20,16 +20,16 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use shardgate_backend::Server;
 use shardgate_backend::records::carried;
 use shardgate_backend::records::claims::{self, Claim, SessionKey, Via};
+use shardgate_backend::{Reign, Server, Tenure};
 use shardgate_config_store::catalog::ShardName;
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
 use smallvec::SmallVec;
 use tokio::time::{sleep, timeout};
 
-pub(super) use recall::{probe_all, recall, recall_on, send_as};
+pub(super) use recall::{probe_all, recall, recall_on, unless_forgotten};
 use reservation::Reservation;
 pub(crate) use sessions::Sessions;
 
@@ -55,10 +55,17 @@ pub(super) struct Retry {
 struct State {
     /// Other sends may ask [`Sessions`] about this one.
     listed: bool,
-    /// Where it holds the claim, and whether durably.
-    claimed: SmallVec<[(ShardName, bool); 2]>,
+    held: SmallVec<[Held; 1]>,
     /// The claim of another send, which alone may run the request.
     rival: Option<Claim>,
+}
+
+/// A claim that this send has made for itself.
+struct Held {
+    shard: ShardName,
+    reign: Reign,
+    lasting: bool,
+    via: Option<Via>,
 }
 
 impl Retry {
@@ -116,76 +123,43 @@ impl Retry {
         if standing.txn > self.txn { Err(self.too_old()) } else { Ok(standing) }
     }
 
-    /// Whether every send of this request runs on `server` under its own name.
-    pub fn is_reserved(&self, request: &Request, server: &Server) -> bool {
-        request.proxy.writes.sessions.is_reserved(&self.session, server, self.txn)
-    }
-
-    /// The name that another send has given this insert, if it shared a command. `alone` says that the
-    /// session's next inserts are unlikely to find company.
-    pub async fn shared_name(
-        &self,
-        request: &Request,
-        ticket: &Ticket,
-        shard: &ShardName,
-        server: &Arc<Server>,
-        alone: bool,
-    ) -> Result<Option<Via>> {
-        if self.is_reserved(request, server) {
-            return Ok(None);
-        }
-        // A proxy of an earlier release would not respect the reservation.
-        let reserves = alone && ticket.catalog().marks.format >= 2;
-        let reservation =
-            reserves.then(|| request.proxy.writes.sessions.next_reservation(&self.session, server, self.txn));
-        let bid = Claim { until: reservation.as_ref().map(Reservation::until), ..self.bid(request) };
-        let standing = self.claim(request, ticket, shard, server, bid.clone(), false).await?;
-        if let Some(reservation) = reservation.filter(|_| standing == bid) {
-            request.proxy.writes.sessions.reserve(&self.session, reservation);
-        }
-        Ok(standing.via)
-    }
-
-    /// Fails unless this send holds the claim on `shard`. It must be `lasting` to guard writes elsewhere.
+    /// Fails unless this send holds the claim on `shard`. It must be `lasting` to guard writes elsewhere,
+    /// and otherwise guards those of the tenure that is returned.
     pub async fn claim_for_itself(
         &self,
         request: &Request,
         ticket: &Ticket,
         shard: &ShardName,
         lasting: bool,
-    ) -> Result<()> {
-        if self.state.lock().claimed.iter().any(|(held, durable)| held == shard && *durable >= lasting) {
-            return Ok(());
+    ) -> Result<Tenure> {
+        let backend = request.proxy.shard(ticket.catalog(), shard)?;
+        let mut tenure = Tenure::of(backend.primary().await?);
+        let is_enough =
+            |held: &Held| held.shard == *shard && held.reign == tenure.reign && held.lasting >= lasting;
+        if self.state.lock().held.iter().any(is_enough) {
+            return Ok(tenure);
         }
         self.list(request);
-        let backend = request.proxy.shard(ticket.catalog(), shard)?;
         if let Some(origins) = self.origins(request, ticket, shard).await? {
             for origin in &origins {
                 let standing = Box::pin(self.claim_on(request, ticket, origin)).await?;
                 standing.map_or(Ok(()), |standing| self.accept(standing))?;
             }
         }
-        let standing = match self
-            .claim(request, ticket, shard, &backend.primary().await?, self.bid(request), lasting)
-            .await
-        {
-            // Nothing else has been sent, and a claim that was made after all is known by its token.
-            Err(error) if error.code.is_retryable() => {
-                Box::pin(self.claim(
-                    request,
-                    ticket,
-                    shard,
-                    &backend.primary().await?,
-                    self.bid(request),
-                    lasting,
-                ))
-                .await?
+        let mut tries = 0..1;
+        let standing = loop {
+            match self.claim(request, ticket, shard, &tenure.server, self.bid(request), lasting).await {
+                // Nothing else has been sent, and a claim that was made after all is known by its token.
+                Err(error) if error.code.is_retryable() && tries.next().is_some() => {
+                    tenure = Tenure::of(backend.primary().await?);
+                }
+                standing => break standing?,
             }
-            standing => standing?,
         };
+        let held = Held { shard: shard.clone(), reign: tenure.reign, lasting, via: standing.via };
         self.accept(standing)?;
-        self.state.lock().claimed.push((shard.clone(), lasting));
-        Ok(())
+        self.state.lock().held.push(held);
+        Ok(tenure)
     }
 
     /// The shards where this request may have run before its data moved to `shard`, if there are any.

@@ -66,6 +66,7 @@ pub(in crate::write) async fn recall_on(
 /// The result of one statement, if any of these shards is a replica set that has run it.
 pub(in crate::write) async fn probe_all(
     write: Write<'_>,
+    retry: &Retry,
     ticket: &Ticket,
     shards: Vec<ShardName>,
     index: usize,
@@ -73,7 +74,9 @@ pub(in crate::write) async fn probe_all(
     let mut part = vec![(index, write.batch.statements[index].clone())];
     for shard in &shards {
         if is_replica_set(write, ticket, shard).await? {
-            let outcome = probe(write, None, ticket, shard, &mut part).await?;
+            let claim =
+                if share::suits(write) { retry.claim_on(write.request, ticket, shard).await? } else { None };
+            let outcome = probe(write, claim.and_then(|claim| claim.via), ticket, shard, &mut part).await?;
             if part.is_empty() {
                 return Ok(Some(outcome));
             }
@@ -130,7 +133,7 @@ async fn probe(
 }
 
 /// Sends `statements`, unordered, under the ids of `part`'s: the client's own, or the one that `via` gives.
-pub(in crate::write) async fn send_as(
+async fn send_as(
     write: Write<'_>,
     via: Option<Via>,
     ticket: &Ticket,
@@ -150,10 +153,14 @@ pub(in crate::write) async fn send_as(
     let name = via.or_else(own).ok_or_else(|| Error::internal("a retryable write has no session"))?;
     options.put("lsid", doc! { "id" => name.session });
     let ids = part.iter().map(|(index, _)| name.statement + index);
-    let command = batch::command(batch.op, options, false, statements, Some((name.txn, ids)));
+    let command = batch::command(batch.op, options, false, statements, Some((name.txn, ids.collect())));
     let server = request.proxy.shard(ticket.catalog(), shard)?.primary().await?;
     let reply = translate(request.transmit(&server, &command, ticket).await?, shard);
-    // The shared session has gone on to other writes.
+    unless_forgotten(reply, via)
+}
+
+/// The reply to a statement, unless that went under a shared session which has gone on to other writes.
+pub(in crate::write) fn unless_forgotten(reply: Document, via: Option<Via>) -> Result<Document> {
     let forgotten = via.is_some()
         && Error::check(reply.doc()).is_err_and(|error| error.code == Code::TRANSACTION_TOO_OLD);
     if forgotten { Err(outcome_unknown()) } else { Ok(reply) }

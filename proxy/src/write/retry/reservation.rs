@@ -3,11 +3,11 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use shardgate_backend::{Description, Server};
+use shardgate_backend::Reign;
 
-/// One claim's cost is spread over this many inserts. But so many may miss a crowd that gathers, as it
+/// One claim's cost is spread over this many writes. But so many may miss a crowd that gathers, as it
 /// does after any pause, so a session starts with few.
-const NUMBERS: RangeInclusive<i64> = 2..=128;
+const NUMBERS: RangeInclusive<i64> = 2..=1024;
 /// Its record must outlive the session of the last write that relies on it.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
 
@@ -18,31 +18,28 @@ pub(super) struct Reservation {
     made: Instant,
 }
 
-/// A server's process and election.
-type Reign = [Option<[u8; 12]>; 2];
-
 impl Reservation {
     /// Call it before the claim is sent, and keep it only if that wins. It is longer than the
     /// session's `previous` one if it follows close on that.
-    pub fn new(primary: &Server, txn: i64, previous: Option<&Reservation>) -> Reservation {
+    pub fn new(reign: Reign, txn: i64, previous: Option<&Reservation>) -> Reservation {
         let grown = previous
             .filter(|it| it.made.elapsed() < TRUSTED_FOR && txn - it.until() <= it.length())
             .map_or(0, |it| 2 * it.length());
         let numbers = txn..=txn.saturating_add(grown.clamp(*NUMBERS.start(), *NUMBERS.end()));
-        Reservation { numbers, reign: reign(&primary.description()), made: Instant::now() }
+        Reservation { numbers, reign, made: Instant::now() }
     }
 
     pub fn until(&self) -> i64 {
         *self.numbers.end()
     }
 
-    pub fn covers(&self, primary: &Server, txn: i64) -> bool {
-        self.is_of_use(txn) && self.numbers.contains(&txn) && self.reign == reign(&primary.description())
+    pub fn covers(&self, reign: Reign, txn: i64) -> bool {
+        self.is_of_use(txn) && self.numbers.contains(&txn) && self.reign == reign
     }
 
     /// Whether it could cover `txn` or a later number.
     pub fn is_of_use(&self, txn: i64) -> bool {
-        txn <= self.until() && self.reign[1].is_some() && self.made.elapsed() < TRUSTED_FOR
+        txn <= self.until() && self.made.elapsed() < TRUSTED_FOR
     }
 
     fn length(&self) -> i64 {
@@ -52,8 +49,4 @@ impl Reservation {
     pub fn first(&self) -> i64 {
         *self.numbers.start()
     }
-}
-
-fn reign(server: &Description) -> Reign {
-    [server.process_id, server.election_id]
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
-use shardgate_backend::Server;
+use shardgate_backend::Reign;
 use shardgate_backend::records::carried::Carried;
 use shardgate_backend::records::claims::SessionKey;
 use shardgate_config_store::catalog::{ShardName, Version};
@@ -30,6 +30,8 @@ struct Session {
     /// What each shard had been carried as of its `received_at`.
     carried: Vec<(ShardName, Version, Arc<[Carried]>)>,
     reserved: Vec<Reservation>,
+    /// See [`super::Retry::is_introduced`].
+    introduced: Vec<(ShardName, i64)>,
 }
 
 enum Progress {
@@ -110,12 +112,12 @@ impl Sessions {
         });
     }
 
-    pub(super) fn is_reserved(&self, key: &SessionKey, primary: &Server, txn: i64) -> bool {
-        self.0.get(key).is_some_and(|session| session.reserved.iter().any(|it| it.covers(primary, txn)))
+    pub(super) fn is_reserved(&self, key: &SessionKey, reign: Reign, txn: i64) -> bool {
+        self.0.get(key).is_some_and(|session| session.reserved.iter().any(|it| it.covers(reign, txn)))
     }
 
-    pub(super) fn next_reservation(&self, key: &SessionKey, primary: &Server, txn: i64) -> Reservation {
-        Reservation::new(primary, txn, self.0.get(key).as_ref().and_then(|session| session.reserved.last()))
+    pub(super) fn next_reservation(&self, key: &SessionKey, reign: Reign, txn: i64) -> Reservation {
+        Reservation::new(reign, txn, self.0.get(key).as_ref().and_then(|session| session.reserved.last()))
     }
 
     pub(super) fn reserve(&self, key: &SessionKey, reservation: Reservation) {
@@ -125,9 +127,30 @@ impl Sessions {
         });
     }
 
+    pub(super) fn is_introduced(&self, key: &SessionKey, shard: &ShardName, txn: i64) -> bool {
+        self.0
+            .get(key)
+            .is_some_and(|session| session.introduced.iter().any(|(to, by)| to == shard && *by < txn))
+    }
+
+    pub(super) fn introduce(&self, key: &SessionKey, shard: &ShardName, txn: i64) {
+        self.edit(key, |session| {
+            if session.introduced.iter().all(|(to, _)| to != shard) {
+                session.introduced.push((shard.clone(), txn));
+            }
+        });
+    }
+
     fn edit(&self, key: &SessionKey, change: impl FnOnce(&mut Session)) {
         let used = Instant::now();
-        let new = || Session { used, txn: -1, sends: Vec::new(), carried: Vec::new(), reserved: Vec::new() };
+        let new = || Session {
+            used,
+            txn: -1,
+            sends: Vec::new(),
+            carried: Vec::new(),
+            reserved: Vec::new(),
+            introduced: Vec::new(),
+        };
         let mut session = self.0.entry(key.clone()).or_insert_with(new);
         session.used = used;
         change(&mut session);

@@ -1,56 +1,23 @@
-//! Updates and deletes by `_id` share a `bulkWrite`, the one command that gives each its own counts.
-//!
-//! Only on standalones. There each needs a claim anyway, and no transaction can hold one of them up,
-//! and the others with it.
+//! On a standalone, updates and deletes share a `bulkWrite`, the one command that gives each its own counts.
 
-use shardgate_backend::ReadPreference;
+use shardgate_backend::Server;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{
-    Builder, Code, Command, Doc, Document, Error, Kind, Namespace, Result, cursor, doc,
-};
+use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Namespace, Result, cursor, doc};
 
 use super::Queues;
 use super::singles::no_answer;
-use crate::Request;
-use crate::gate::Ticket;
-use crate::write::effect;
 use crate::write::outcome::Outcome;
 use crate::write::statement::Op;
 
 /// MongoDB 8.0.
 const WIRE_VERSION: i32 = 25;
 
-/// Whether `shard` can take this statement beside others, none of which it can keep waiting.
-pub(super) fn takes(
-    request: &Request,
-    ticket: &Ticket,
-    shard: &ShardName,
-    op: Op,
-    statement: Doc<'_>,
-) -> bool {
-    let backend = request.proxy.shard(ticket.catalog(), shard).ok();
-    let server = backend.and_then(|backend| backend.selected(&ReadPreference::PRIMARY));
-    let is_quick = |filter: Doc<'_>| {
-        effect::equality(filter, "_id").is_some()
-            && !filter.iter().any(|condition| condition.name.starts_with(b"$"))
-    };
-    server.is_some_and(|server| {
-        !server.is_replica_set() && server.description().max_wire_version >= WIRE_VERSION
-    }) && !request.proxy.writes.shared.without_bulk.contains(shard)
-        && statement.iter().all(|field| match (op, field.key()) {
-            (_, "q") => field.value.as_doc().is_some_and(is_quick),
-            (Op::Update, "u") => field.value.kind() == Kind::Document,
-            (Op::Update, "upsert") => field.value.kind() == Kind::Bool,
-            (Op::Update, "multi") => field.value.as_bool() == Some(false),
-            (Op::Delete, "limit") => field.value.as_i64() == Some(1),
-            _ => false,
-        })
-        && statement.has("q")
-        && statement.has(if op == Op::Update { "u" } else { "limit" })
+pub(super) fn is_known_to(server: &Server, queues: &Queues, shard: &ShardName) -> bool {
+    server.description().max_wire_version >= WIRE_VERSION && !queues.without_bulk.contains(shard)
 }
 
 /// `options` are those of the `update` or `delete` that each statement came in.
-pub(super) fn command(op: Op, options: Doc<'_>, statements: impl Iterator<Item = Document>) -> Command {
+pub(super) fn command(op: Op, options: Doc<'_>, statements: Vec<Document>) -> Command {
     let name = |field| options.get_str(field).unwrap_or_default();
     let mut body = Builder::new();
     body.put("bulkWrite", 1).put("ordered", false);
@@ -64,7 +31,7 @@ pub(super) fn command(op: Op, options: Doc<'_>, statements: impl Iterator<Item =
             "upsert" => statement.get("upsert"),
         }
     };
-    Command::from(body.finish()).with_sequence("ops", statements.map(operation).collect())
+    Command::from(body.finish()).with_sequence("ops", statements.into_iter().map(operation).collect())
 }
 
 /// Whether the command was refused before anything ran, perhaps for what only one client sent.

@@ -1,7 +1,11 @@
 //! Claims and single writes that are waiting for one shard share a command.
 
 mod bulk;
+mod counts;
 mod crowd;
+mod group;
+mod key;
+mod named;
 mod names;
 mod singles;
 
@@ -15,7 +19,8 @@ use shardgate_config_store::catalog::ShardName;
 use shardgate_protocol::{Error, Result};
 use tracing::warn;
 
-pub(super) use singles::{Shared, offer, suits};
+pub(super) use key::{Key, suits};
+pub(super) use singles::{Shared, offer};
 
 use crate::Request;
 use crate::coalesce::{Item, Queue, Turn};
