@@ -95,3 +95,19 @@ async fn explain_names_the_shards_and_the_merge() {
         assert_eq!(reply.get_path("executionStats.nReturned").unwrap().as_i64(), Some(returned), "{command}");
     }
 }
+
+#[tokio::test]
+async fn a_long_list_of_keys_finds_what_one_server_would() {
+    let mut pair = Pair::new(numbered(300)).await;
+    let keys = Vec::from_iter((0..100).step_by(2).map(|key: i32| key.to_string())).join(", ");
+    for more in
+        ["", ", 7.0, 'a', null, {'$regularExpression': {'pattern': 'a', 'options': ''}}", ", {'$gt': 1}"]
+    {
+        let filter = format!("{{'k': {{'$in': [{keys}{more}]}}, '_id': {{'$gt': 9}}}}");
+        pair.same(&format!("{{'find': 'c', 'filter': {filter}, 'sort': {{'_id': 1}}}}")).await;
+        pair.same(&format!("{{'count': 'c', 'query': {filter}}}")).await;
+        pair.same(&format!("{{'distinct': 'c', 'key': 'k', 'query': {filter}}}")).await;
+        let pipeline = format!("[{{'$match': {filter}}}, {{'$sort': {{'_id': 1}}}}]");
+        pair.same(&format!("{{'aggregate': 'c', 'pipeline': {pipeline}, 'cursor': {{}}}}")).await;
+    }
+}

@@ -98,11 +98,12 @@ impl<'a> Read<'a> {
     }
 
     fn for_each_target(&self, command: &Document) -> Vec<(ShardName, Document)> {
-        self.route
-            .targets
-            .iter()
-            .map(|target| (target.shard.clone(), self.for_target(command, target)))
-            .collect()
+        let targets = self.route.targets.iter();
+        let Some(filters) = self.route.deal(self.filter, self.request.body().get_doc("collation")) else {
+            return targets.map(|target| (target.shard.clone(), self.for_target(command, target))).collect();
+        };
+        let each = targets.zip(filters).map(|(target, filter)| (target, target.filter(filter.doc())));
+        each.map(|(target, filter)| (target.shard.clone(), command.with(self.filter_field, filter))).collect()
     }
 
     async fn run_on_each(&self, command: &Document) -> Result<Vec<Document>> {

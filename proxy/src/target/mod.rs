@@ -1,6 +1,7 @@
 //! Where a request must go, as pure functions of one catalog snapshot.
 
 mod filter;
+mod list;
 #[cfg(test)]
 mod tests;
 

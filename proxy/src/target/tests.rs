@@ -7,8 +7,12 @@ fn json(text: &str) -> Document {
     Document::from_bson(&serde_json::from_str(&text.replace('\'', "\"")).unwrap()).unwrap()
 }
 
-/// The shards that `filter` goes to, where shard `a` ends at the first bound, `b` at the second, and so on.
 fn shards(key: &str, bounds: &[&str], filter: &str, collation: &str) -> String {
+    route_of(key, bounds, filter, collation).targets.iter().map(|target| target.shard.as_str()).collect()
+}
+
+/// Shard `a` ends at the first bound, `b` at the second, and so on.
+fn route_of(key: &str, bounds: &[&str], filter: &str, collation: &str) -> Route {
     let (namespace, key) = (Namespace::new("db", "c"), KeyPattern::parse(json(key).doc()).unwrap());
     let KeyRange { min, max } = key.whole_range();
     let inner = bounds.iter().map(|bound| key.bound(json(bound).doc()).unwrap());
@@ -21,8 +25,7 @@ fn shards(key: &str, bounds: &[&str], filter: &str, collation: &str) -> String {
     collection.chunks = edges.windows(2).zip(["a", "b", "c", "d"]).map(chunk).collect::<Vec<_>>().into();
     let mut catalog = Catalog::default();
     catalog.collections.insert(namespace.clone(), collection.into());
-    let (route, _) = route(&catalog, &namespace, json(filter).doc(), Some(json(collation).doc())).unwrap();
-    route.targets.iter().map(|target| target.shard.as_str()).collect()
+    route(&catalog, &namespace, json(filter).doc(), Some(json(collation).doc())).unwrap().0
 }
 
 #[test]
@@ -72,4 +75,27 @@ fn a_hashed_key_narrows_by_equality_and_covers_both_hashes_of_a_fraction() {
     {
         assert_eq!(shards("{'k': 'hashed'}", &bounds, filter, "{}"), expected, "{filter}");
     }
+}
+
+#[test]
+fn each_shard_gets_the_values_of_a_long_list_that_it_may_hold() {
+    let list = |values: std::ops::Range<i32>, more: &str| {
+        let values = Vec::from_iter(values.map(|value| value.to_string())).join(", ");
+        format!("{{'k': {{'$in': [{values}{more}]}}, 'x': 1}}")
+    };
+    let dealt = |filter: &str, collation: &str| {
+        let route = route_of("{'k': 1}", &["{'k': 20}", "{'k': 'm'}"], filter, collation);
+        route.deal(json(filter).doc(), Some(json(collation).doc()))
+    };
+    let hands = |filters: &[String]| Some(Vec::from_iter(filters.iter().map(|filter| json(filter))));
+    assert_eq!(
+        dealt(&list(0..40, ", 'a', null"), "{}"),
+        hands(&[list(0..20, ", null"), list(20..40, ", 'a', null")])
+    );
+    let collated = dealt(&list(0..40, ", 'Z'"), "{'locale': 'en'}");
+    assert_eq!(
+        collated,
+        hands(&[list(0..20, ""), list(20..40, ", 'Z'"), "{'k': {'$in': ['Z']}, 'x': 1}".into()])
+    );
+    assert_eq!(dealt(&list(10..30, ""), "{}"), None);
 }

@@ -110,9 +110,19 @@ impl Planner<'_> {
             [only] => self.split_at_one(&only.shard, stages)?,
             _ => scatter::split(self, route.collection.as_ref().map(|collection| &collection.key), stages)?,
         };
+        let leading = split.shard.first().and_then(|first| first.get_doc("$match"));
+        let mut dealt =
+            leading.and_then(|filter| route.deal(filter, Some(self.collation))).into_iter().flatten();
+        let read = |to: &Target| {
+            let mut stages = split.shard.clone();
+            if let Some(filter) = dealt.next() {
+                stages[0] = doc! { "$match" => filter };
+            }
+            (to.shard.clone(), on_shard(stages, to))
+        };
         Ok(Plan {
             namespace: namespace.clone(),
-            reads: route.targets.iter().map(|to| (to.shard.clone(), on_shard(&split.shard, to))).collect(),
+            reads: route.targets.iter().map(read).collect(),
             shards_part: split.shard,
             order: split.order,
             steps: split.steps,
@@ -179,8 +189,7 @@ pub(super) fn routing_filter(stages: &[Stage], variables: Doc<'_>) -> Document {
 }
 
 /// `stages` as one shard must run them: without the documents that it doesn't own.
-fn on_shard(stages: &[Document], target: &Target) -> Vec<Document> {
-    let mut stages = stages.to_vec();
+fn on_shard(mut stages: Vec<Document>, target: &Target) -> Vec<Document> {
     let first = stages.first().and_then(|first| Stage::parse(first.clone()).ok());
     if first.as_ref().is_some_and(|first| first.role == Role::Describes) {
         stages.insert(1, doc! { "$set" => doc! { "shard" => rewrite::literal(&target.shard) } });
