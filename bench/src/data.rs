@@ -116,6 +116,8 @@ impl Data {
             Key::HashedEmail => doc! { "email" => "hashed" },
         };
         session.admin(doc! { "shardCollection" => namespace, "key" => key }).await?;
+        // mongos refuses to move a chunk that is much larger than this many megabytes.
+        session.admin(doc! { "configureCollectionBalancing" => namespace, "chunkSize" => 1024 }).await?;
         let span = if self.documents == 0 { INSERT_SPAN } else { self.documents };
         for shard in (1..shards as i64).filter(|_| self.key == Key::Id) {
             let from = doc! { "_id" => span * shard / shards as i64 };

@@ -14,6 +14,8 @@ use crate::session::Session;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Work {
     Read,
+    /// This many documents, by one list of their `_id`s.
+    List(i64),
     /// A new connection, then a read.
     Login,
     /// This many documents, in order.
@@ -53,6 +55,7 @@ impl Job {
         let any_id = |room: i64| random_range(0..=self.data.documents - room);
         match self.work {
             Work::Read => self.find_one(session, any_id(1), |id| doc! { "_id" => id }).await,
+            Work::List(count) => self.list(session, count).await,
             Work::Login => {
                 session.reconnect(&self.target).await?;
                 self.find_one(session, any_id(1), |id| doc! { "_id" => id }).await
@@ -94,6 +97,16 @@ impl Job {
         same("documents", session.read(find, check).await?, 1)
     }
 
+    async fn list(&self, session: &mut Session, count: i64) -> Result<()> {
+        let (count, all) = (count.min(self.data.documents), self.data.documents);
+        let (first, mut sum) = (random_range(0..all / count), 0);
+        let ids = Vec::from_iter((0..count).map(|at| first + at * (all / count)));
+        let find = doc! { "find" => self.collection, "filter" => doc! { "_id" => doc! { "$in" => ids } } };
+        let add = |found: Doc<'_>| self.id_of(found).map(|id| sum += id);
+        same("documents", session.read(find, add).await?, count)?;
+        same("the sum of _id", sum, ids.iter().sum())
+    }
+
     async fn insert(&self, session: &mut Session, count: i64, ordered: bool) -> Result<()> {
         let first = self.written.replace(self.written.get() + count);
         let documents = (first..first + count).map(|at| self.data.document(inserted_id(at))).collect();
@@ -131,7 +144,9 @@ impl Job {
             doc! { "_id" => "$group", "n" => doc! { "$sum" => 1 }, "mean" => doc! { "$avg" => "$score" } };
         let mut counted = 0;
         let count = |group: Doc<'_>| number(group, "n").map(|n| counted += n);
-        same("groups", session.read(self.aggregate(&[doc! { "$group" => group }]), count).await?, GROUPS)?;
+        // If it may, a debug build of mongod spills after every few documents, which takes ten times as long.
+        let aggregate = self.aggregate(&[doc! { "$group" => group }]).with("allowDiskUse", false);
+        same("groups", session.read(aggregate, count).await?, GROUPS)?;
         same("documents", counted, self.data.documents)
     }
 
