@@ -35,7 +35,7 @@ pub(crate) async fn serve(proxy: &Arc<Proxy>, mut questions: Questions) {
         () = answer_all => {}
         () = follow(proxy) => {}
         () = sweep(proxy) => {}
-        () = crate::index::settle(proxy) => {}
+        () = crate::index::publish(proxy) => {}
         () = aggregate::sweep(proxy) => {}
         _ = proxy.backends.fenced() => {}
         _ = proxy.membership.removed() => {}

@@ -18,6 +18,22 @@ const VALUES: i32 = 24;
 const STEADY: i32 = 1000;
 
 #[tokio::test]
+async fn a_value_that_one_proxy_freed_is_free_through_another_without_the_config_store() {
+    let cluster = cluster!().separate(1, 2, 1).start().await;
+    let spread = Spread::new(&cluster, "freed").await;
+    spread.index("email", "unique").await;
+    let other = spread.through(1).await;
+    other.insert_one(doc! { "k": 1, "email": "first" }).await.unwrap();
+    cluster.config_nodes[0].kill();
+    for (round, c) in [&spread.c, &other, &spread.c].into_iter().enumerate() {
+        let people = (0..50).map(|n| doc! { "_id": n, "k": (n + round as i32) % 2 * 100, "email": n });
+        c.insert_many(people).await.unwrap();
+        assert_eq!(code(&c.insert_one(doc! { "k": 1, "email": 7 }).await), DUPLICATE_KEY);
+        assert_eq!(c.delete_many(doc! { "email": { "$gte": 0 } }).await.unwrap().deleted_count, 50);
+    }
+}
+
+#[tokio::test]
 async fn indexes_survive_moves_and_crashes() {
     let cluster = cluster!().shards(4).separate(1, 2, 1).start().await;
     values_stay_unique_findable_and_free(&cluster).await;

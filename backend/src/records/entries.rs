@@ -24,7 +24,7 @@ pub struct Entry {
     pub id: EntryId,
     pub holders: Vec<Holder>,
     pub token: Id,
-    /// The write that may yet give the term to one of the holders.
+    /// The write that last claimed it. Until that has [ended](super::leases), it may give the term to a holder.
     pub pending: Option<Claimant>,
 }
 
@@ -119,14 +119,14 @@ fn stored(holder: &Holder) -> Bytes {
 pub fn put(entries: &Namespace, puts: &[(Option<Id>, Entry)]) -> Command {
     if puts.iter().all(|(replaced, _)| replaced.is_none()) {
         let documents = puts.iter().map(|(_, entry)| entry.to_document()).collect();
-        return write("insert", entries, durable()).with_sequence("documents", documents);
+        return write("insert", entries).with_sequence("documents", documents);
     }
     // An upsert whose token is out of date collides with the entry that has the new one.
     let swap = |(replaced, entry): &(Option<Id>, Entry)| {
         let unchanged = doc! { "_id" => &entry.id.0, "token" => replaced.unwrap_or_default() };
         doc! { "q" => unchanged, "u" => entry.to_document(), "upsert" => true }
     };
-    write("update", entries, durable()).with_sequence("updates", puts.iter().map(swap).collect())
+    write("update", entries).with_sequence("updates", puts.iter().map(swap).collect())
 }
 
 /// The places in a [`put`] where another entry stands.
@@ -146,23 +146,14 @@ pub fn add(entries: &Namespace, added: &[(EntryId, Holder)]) -> Command {
         let update = doc! { "$addToSet" => doc! { "holders" => stored(holder) }, "$set" => &set };
         doc! { "q" => doc! { "_id" => &id.0 }, "u" => update, "upsert" => true }
     };
-    write("update", entries, durable()).with_sequence("updates", added.iter().map(upsert).collect())
-}
-
-/// Marks the claims of writes that have ended. If this is lost, the next claimant asks their member.
-pub fn settle(entries: &Namespace, claims: &[(EntryId, Claimant)]) -> Command {
-    let unset = doc! { "$unset" => doc! { "pending" => 1 } };
-    let update = |(id, claimant): &(EntryId, Claimant)| {
-        doc! { "q" => doc! { "_id" => &id.0, "pending" => claimant.to_document() }, "u" => &unset }
-    };
-    write("update", entries, doc! { "w" => 1 }).with_sequence("updates", claims.iter().map(update).collect())
+    write("update", entries).with_sequence("updates", added.iter().map(upsert).collect())
 }
 
 /// Deletes each entry that is unchanged.
 pub fn remove(entries: &Namespace, stale: &[Entry]) -> Command {
     let delete =
         |entry: &Entry| doc! { "q" => doc! { "_id" => &entry.id.0, "token" => entry.token }, "limit" => 1 };
-    write("delete", entries, durable()).with_sequence("deletes", stale.iter().map(delete).collect())
+    write("delete", entries).with_sequence("deletes", stale.iter().map(delete).collect())
 }
 
 /// Finds up to `limit` entries in these inclusive spans.
@@ -186,6 +177,6 @@ pub fn find(entries: &Namespace, spans: &[(EntryId, EntryId)], limit: usize) -> 
     }
 }
 
-fn write(verb: &str, entries: &Namespace, concern: Document) -> Command {
-    doc! { verb => entries.collection(), "ordered" => false, "writeConcern" => concern, "$db" => entries.db() }.into()
+fn write(verb: &str, entries: &Namespace) -> Command {
+    doc! { verb => entries.collection(), "ordered" => false, "writeConcern" => durable(), "$db" => entries.db() }.into()
 }

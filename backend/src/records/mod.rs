@@ -7,6 +7,7 @@ pub mod entries;
 pub mod fence;
 pub mod history;
 pub mod identity;
+pub mod leases;
 
 use shardgate_protocol::{Doc, Document, Error, INTERNAL_DB, Put, Result, doc};
 

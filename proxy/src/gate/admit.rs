@@ -124,16 +124,15 @@ impl Request {
 impl Proxy {
     /// A ticket for work of Shardgate's own, by the present snapshot.
     ///
-    /// If it is done `within` a request, it passes the holds that are waiting for that request: they
+    /// It is done `within` a request, and passes the holds that are waiting for that request: they
     /// can't end before it does, so nothing has moved yet.
-    pub async fn admit_own(&self, within: Option<&Ticket>, access: Access, touch: Touch) -> Result<Ticket> {
+    pub async fn admit_own(&self, within: &Ticket, access: Access, touch: Touch) -> Result<Ticket> {
         let (touches, mut held_since) = (vec![touch], None);
         loop {
             let ticket = self.gate.enter(rand::random::<u8>().into(), access, None);
             let catalog = ticket.catalog().clone();
-            let stands = |hold: &&Arc<Hold>| {
-                touch::any_within(&touches, &hold.scopes) && !within.is_some_and(|outer| outer.delays(hold))
-            };
+            let stands =
+                |hold: &&Arc<Hold>| touch::any_within(&touches, &hold.scopes) && !within.delays(hold);
             let Some(hold) = catalog.holds.values().find(stands) else {
                 ticket.narrow(touches);
                 return Ok(ticket);

@@ -60,14 +60,13 @@ impl Guard<'_> {
         if open.is_empty() {
             return Ok(Vec::new());
         }
-        lease.enter(index.id);
+        lease.enter(index);
         self.request.proxy.metrics.indexes.claims.inc_by(open.len() as u64);
-        let store = Store { proxy: &self.request.proxy, within: Some(self.ticket), entries: &index.entries };
+        let store = Store { proxy: &self.request.proxy, within: self.ticket, entries: &index.entries };
         if !index.spec.unique {
             let added = open.into_iter().map(|(id, claim)| (id, claim.wish.holder.clone())).collect();
             return store.write(added, |added| &added.0, entries::add).await.map(|()| Vec::new());
         }
-        open.keys().for_each(|id| lease.settle_later(&index.entries, id));
         let (mut obstacles, mut standing) = (Vec::new(), HashMap::new());
         while !open.is_empty() {
             self.request.check_time()?;
@@ -152,7 +151,7 @@ impl Guard<'_> {
         }
         let (proxy, namespace) = (&self.request.proxy, &self.collection.namespace);
         let keys = holders.iter().map(|holder| Interval::prefixed(holder.key.order().into())).collect();
-        let ticket = proxy.admit_own(Some(self.ticket), Access::Read, Touch::keys(namespace, keys)).await?;
+        let ticket = proxy.admit_own(self.ticket, Access::Read, Touch::keys(namespace, keys)).await?;
         let catalog = ticket.catalog();
         let collection: &Collection = catalog.collection(namespace)?;
         let read = |name: ShardName, holders: Vec<Holder>| async move {

@@ -3,30 +3,33 @@
 //! A claim is taken over or swept only once its lease has ended, and a lease ends only when its
 //! write has ended on the shard. No timeout is involved.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use shardgate_backend::records::entries::{self, Claimant, EntryId};
-use shardgate_protocol::{Id, Namespace};
+use shardgate_backend::records::entries::Claimant;
+use shardgate_backend::records::leases::{self, Ended};
+use shardgate_backend::{ReadPreference, Server};
+use shardgate_config_store::catalog::GlobalIndex;
+use shardgate_protocol::Id;
 use tokio::sync::Notify;
-use tokio::time::sleep;
-use tracing::debug;
+use tokio::time::{sleep, timeout};
 
-use super::store::Store;
 use crate::Proxy;
 
-/// Past this many, claims are left pending: whoever meets one then asks this proxy about it.
-const MAX_UNSETTLED: usize = 100_000;
-/// Lets the claims of many writes be settled by one command.
-const SETTLE_PAUSE: Duration = Duration::from_millis(5);
+/// Lets one record tell of many writes.
+const PUBLISH_PAUSE: Duration = Duration::from_millis(10);
+const PUBLISH_WITHIN: Duration = Duration::from_secs(1);
+/// The shard that has the record may go down or be removed.
+const PUBLISH_AGAIN: Duration = Duration::from_secs(30);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Leases {
     book: Mutex<Book>,
-    ended: Notify,
+    news: Notify,
 }
 
 #[derive(Default)]
@@ -34,14 +37,14 @@ struct Book {
     next: i64,
     /// The indexes that each running lease has claims in.
     running: BTreeMap<i64, Vec<Id>>,
-    unsettled: Vec<(Namespace, EntryId, Claimant)>,
 }
 
 /// Ends when it is dropped.
 pub(crate) struct Lease {
     leases: Arc<Leases>,
     pub(super) claimant: Claimant,
-    pending: Mutex<Vec<(Namespace, EntryId)>>,
+    /// Entries name it, so others may wait for its end.
+    is_named: AtomicBool,
 }
 
 impl Leases {
@@ -53,12 +56,17 @@ impl Leases {
         Arc::new(Lease {
             leases: self.clone(),
             claimant: Claimant { member, number },
-            pending: Mutex::default(),
+            is_named: false.into(),
         })
     }
 
     pub fn is_running(&self, number: i64) -> bool {
         self.book.lock().running.contains_key(&number)
+    }
+
+    fn ended(&self) -> Ended {
+        let book = self.book.lock();
+        Ended { last: book.next, running: book.running.keys().copied().collect() }
     }
 
     /// Resolves once every lease that has a claim in `index` now has ended.
@@ -72,45 +80,47 @@ impl Leases {
 
 impl Lease {
     /// Call this before any entry of `index` is written.
-    pub(super) fn enter(&self, index: Id) {
+    pub(super) fn enter(&self, index: &GlobalIndex) {
+        self.is_named.fetch_or(index.spec.unique, Relaxed);
         let mut book = self.leases.book.lock();
         let indexes = book.running.entry(self.claimant.number).or_default();
-        if !indexes.contains(&index) {
-            indexes.push(index);
+        if !indexes.contains(&index.id) {
+            indexes.push(index.id);
         }
-    }
-
-    pub(super) fn settle_later(&self, entries: &Namespace, id: &EntryId) {
-        self.pending.lock().push((entries.clone(), id.clone()));
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut book = self.leases.book.lock();
-        book.running.remove(&self.claimant.number);
-        let room = MAX_UNSETTLED.saturating_sub(book.unsettled.len());
-        let claims = self.pending.get_mut().drain(..).take(room);
-        book.unsettled.extend(claims.map(|(entries, id)| (entries, id, self.claimant)));
-        self.leases.ended.notify_one();
+        self.leases.book.lock().running.remove(&self.claimant.number);
+        if *self.is_named.get_mut() {
+            self.leases.news.notify_one();
+        }
     }
 }
 
-/// Settles the claims of ended leases, for as long as the proxy runs.
-pub(crate) async fn settle(proxy: &Proxy) {
-    let leases = &proxy.indexes.leases;
+/// Keeps a record of the ended leases on a shard, so that other proxies can tell without the config store.
+pub(crate) async fn publish(proxy: &Proxy) {
+    let (own, mut home) = (&proxy.indexes.leases, 0);
+    own.news.notified().await;
     loop {
-        leases.ended.notified().await;
-        sleep(SETTLE_PAUSE).await;
-        let mut by_index: HashMap<_, Vec<_>> = HashMap::new();
-        for (entries, id, claimant) in std::mem::take(&mut leases.book.lock().unsettled) {
-            by_index.entry(entries).or_default().push((id, claimant));
-        }
-        for (namespace, claims) in by_index {
-            let store = Store { proxy, within: None, entries: &namespace };
-            if let Err(error) = store.write(claims, |claim| &claim.0, entries::settle).await {
-                debug!(%namespace, code = error.code.0, "cannot settle index entries");
+        sleep(PUBLISH_PAUSE).await;
+        let servers = primaries(proxy);
+        for _ in &servers {
+            let (server, ended) = (&servers[home % servers.len()], own.ended());
+            if let Ok(Ok(())) =
+                timeout(PUBLISH_WITHIN, leases::write(server, proxy.membership.id(), &ended)).await
+            {
+                break;
             }
+            home += 1;
         }
+        let _ = timeout(PUBLISH_AGAIN, own.news.notified()).await;
     }
+}
+
+/// Those of the shards that have one now.
+pub(super) fn primaries(proxy: &Proxy) -> Vec<Arc<Server>> {
+    let shards = proxy.unvetted_shards(&proxy.gate.catalog()).unwrap_or_default();
+    shards.iter().filter_map(|shard| shard.selected(&ReadPreference::PRIMARY)).collect()
 }

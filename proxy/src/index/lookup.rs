@@ -96,7 +96,7 @@ async fn look_up(
     let terms = store::terms(proxy, ticket.catalog(), &index.spec, &any)?.of_keys(keys).await?;
     let spans: Vec<_> = terms.into_iter().map(|term| EntryId::span(&index.spec, term)).collect();
     let limit = ENTRIES_PER_SHARD * targets.len();
-    let found = Store { proxy, within: Some(ticket), entries: &index.entries }.find(&spans, limit).await?;
+    let found = Store { proxy, within: ticket, entries: &index.entries }.find(&spans, limit).await?;
     if found.len() >= limit {
         return Ok(false);
     }

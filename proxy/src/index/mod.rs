@@ -14,17 +14,19 @@ mod store;
 mod verdict;
 mod wait;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
 use shardgate_backend::records::entries::{Claimant, EntryId};
+use shardgate_backend::records::leases::Ended;
+use shardgate_protocol::Id;
 
 pub(crate) use commands::{COMMANDS, answer, on_one_shard, present};
 pub(crate) use guard::{Grant, Guard};
 pub(crate) use journal::Journal;
-pub(crate) use lease::{Lease, settle};
+pub(crate) use lease::{Lease, publish};
 pub(crate) use lookup::{explained, may_narrow, narrow};
 pub(crate) use wait::Wait;
 
@@ -33,8 +35,10 @@ use crate::metrics::register;
 #[derive(Default)]
 pub(crate) struct State {
     leases: Arc<lease::Leases>,
-    /// Other members' writes that are known to have ended.
-    ended: Mutex<HashSet<Claimant>>,
+    /// What other members' writes are known to have ended.
+    ended: Mutex<HashMap<Id, Ended>>,
+    /// The same, of writes that their member was asked about.
+    answered: Mutex<HashSet<Claimant>>,
     /// The entries that writes have had to wait for.
     contested: Mutex<HashSet<EntryId>>,
 }

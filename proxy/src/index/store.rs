@@ -23,7 +23,7 @@ pub(super) type Span = (EntryId, EntryId);
 pub(super) struct Store<'a> {
     pub proxy: &'a Proxy,
     /// The ticket of the request that this is done for.
-    pub within: Option<&'a Ticket>,
+    pub within: &'a Ticket,
     pub entries: &'a Namespace,
 }
 

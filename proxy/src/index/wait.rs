@@ -5,15 +5,19 @@
 
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use shardgate_backend::records::entries::Claimant;
+use shardgate_backend::records::leases::{self, Ended};
 use shardgate_config_store::question::{Answer, Question};
-use shardgate_protocol::{Code, Error, Result, doc};
-use tokio::time::{Instant, sleep, timeout};
+use shardgate_protocol::{Code, Error, Id, Result, doc};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::lease;
 use crate::transaction::TRANSIENT;
 use crate::{Proxy, Request};
 
-/// After this long, a pending entry's settling may have been lost, so its member is asked.
+/// After this long, the record of a write's end may have been lost, so its member is asked.
 const ASK_AFTER: Duration = Duration::from_millis(100);
 const ASK_WITHIN: Duration = Duration::from_secs(1);
 /// Longer than a transaction may stay open by default.
@@ -32,6 +36,9 @@ impl Wait {
         let (proxy, waited) = (&request.proxy, self.since.get_or_insert_with(Instant::now).elapsed());
         proxy.metrics.indexes.waits.inc();
         request.check_time()?;
+        if read_about(proxy, other).await {
+            return Ok(());
+        }
         if waited >= ASK_AFTER {
             if ask_about(proxy, other).await {
                 return Ok(());
@@ -61,7 +68,26 @@ pub(super) fn has_ended(proxy: &Proxy, other: Claimant) -> bool {
     if other.member == proxy.membership.id() {
         return !proxy.indexes.leases.is_running(other.number);
     }
-    proxy.indexes.ended.lock().contains(&other)
+    proxy.indexes.ended.lock().get(&other.member).is_some_and(|ended| ended.includes(other.number))
+        || proxy.indexes.answered.lock().contains(&other)
+}
+
+/// Looks for news of the write on every shard, since any may have its member's latest record.
+async fn read_about(proxy: &Proxy, other: Claimant) -> bool {
+    if other.member == proxy.membership.id() {
+        return false;
+    }
+    let servers = lease::primaries(proxy);
+    let mut reads: FuturesUnordered<_> =
+        servers.iter().map(|server| leases::read(server, other.member)).collect();
+    let until = Instant::now() + ASK_WITHIN;
+    while let Ok(Some(read)) = timeout_at(until, reads.next()).await {
+        read.into_iter().for_each(|ended| learn(proxy, other.member, &ended));
+        if has_ended(proxy, other) {
+            return true;
+        }
+    }
+    false
 }
 
 /// A member that has left has nothing running.
@@ -71,15 +97,27 @@ async fn ask_about(proxy: &Proxy, other: Claimant) -> bool {
     }
     let question = Question::Command(doc! { "indexLease" => other.number });
     match timeout(ASK_WITHIN, proxy.membership.ask(other.member, question)).await {
-        Ok(Ok(Some(Answer::Reply(reply)))) if reply.flag("ended") => {}
-        // What it left to the migrator shows as a hold in the catalog that it left.
-        Ok(Ok(None)) => drop(crate::member::adopt_latest(proxy)),
+        Ok(Ok(Some(Answer::Reply(reply)))) if reply.flag("ended") => {
+            let mut answered = proxy.indexes.answered.lock();
+            if answered.len() == REMEMBERED {
+                answered.clear();
+            }
+            answered.insert(other);
+        }
+        Ok(Ok(None)) => {
+            // What it left to the migrator shows as a hold in the catalog that it left.
+            crate::member::adopt_latest(proxy);
+            learn(proxy, other.member, &Ended::ALL);
+        }
         _ => return false,
     }
+    true
+}
+
+fn learn(proxy: &Proxy, member: Id, news: &Ended) {
     let mut ended = proxy.indexes.ended.lock();
     if ended.len() == REMEMBERED {
         ended.clear();
     }
-    ended.insert(other);
-    true
+    ended.entry(member).or_default().merge(news);
 }
