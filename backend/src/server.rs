@@ -151,13 +151,19 @@ impl Server {
         const OWN: &Login = &Login::own();
         let login = if login.0 == Who::Nobody && self.target.account.is_absent() { OWN } else { login };
         loop {
+            if reign.is_some_and(|reign| reign != self.reign()) {
+                return Err(self.outlived());
+            }
             let turn = self.pool.turn(login, lane).await.map_err(SendError::NotSent)?;
             let (pooled, reused) = match turn.idle_connection(reign) {
                 Some(pooled) => (pooled, true),
                 None => (Box::pin(self.open(login, lane)).await.map_err(SendError::NotSent)?, false),
             };
             if !pooled.is_from(reign) {
-                return Err(self.outlived(reign));
+                if reign == Some(self.reign()) {
+                    self.suspect();
+                }
+                return Err(self.outlived());
             }
             let standalone = pooled.greeting.role == Role::Standalone;
             let journaled = standalone.then(|| journal::for_standalone(command)).flatten();
@@ -184,10 +190,7 @@ impl Server {
         }
     }
 
-    fn outlived(&self, reign: Option<Reign>) -> SendError {
-        if reign == Some(self.reign()) {
-            self.suspect();
-        }
+    fn outlived(&self) -> SendError {
         SendError::NotSent(unreachable(format!("shard {} has had a restart or an election", self.site.name)))
     }
 

@@ -187,7 +187,12 @@ async fn a_write_concern_is_awaited_past_the_time_limit_of_a_shared_command() {
     let primary = cluster.shards[0].primary().await.address();
     let secondary = cluster.shards[0].servers.iter().find(|it| it.address() != primary).unwrap();
     let secondary = secondary.client().await.database("admin");
-    let on_both = |id| with(increment(id), doc! { "writeConcern": { "w": 2, "wtimeout": 500 } });
+    let on_both = |id: i32| {
+        with(
+            increment(if id % 4 == 0 { -id } else { id }),
+            doc! { "writeConcern": { "w": 2, "wtimeout": 500 } },
+        )
+    };
     loop {
         let ids = crowd.ids();
         other.ok(&documents(&ids)).await;
@@ -195,8 +200,11 @@ async fn a_write_concern_is_awaited_past_the_time_limit_of_a_shared_command() {
         secondary.run_command(doc! { "fsync": 1, "lock": true }).await.unwrap();
         let replies = at_once(&mut crowd.connections, &sent).await;
         secondary.run_command(doc! { "fsyncUnlock": 1 }).await.unwrap();
-        assert!(replies.iter().all(|it| number(it, "nModified") == 1 && codes(it) == [64]), "{replies:?}");
-        assert_eq!(other.find(doc! { "n": { "$ne": 1 } }).await, []);
+        for (id, reply) in ids.into_iter().zip(replies) {
+            let found = other.find(doc! { "_id": id, "n": 1 }).await.len() as i64;
+            assert_eq!([found, number(&reply, "nModified")], [i64::from(id % 4 != 0); 2], "{reply}");
+            assert!(found == 0 || codes(&reply) == [64], "{reply}");
+        }
         if crowd.has_shared().await {
             break;
         }

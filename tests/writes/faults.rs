@@ -112,3 +112,23 @@ async fn a_new_primary_shows_as_a_pause() {
     assert_eq!(collection.count_documents(doc! { "x": 1 }).await.unwrap() as i64, done);
     assert_eq!(number(&collection.find_one(doc! { "_id": "counter" }).await.unwrap().unwrap(), "n"), done);
 }
+
+#[tokio::test]
+async fn a_resend_that_changes_nothing_is_answered_only_once_its_first_send_can_no_longer_run() {
+    let cluster = cluster!().shards(1).replica_sets(1).separate(1, 2, 1).start().await;
+    let table = Table::unsharded(&cluster);
+    let (mut first, mut second) = (table.proxy(0).await, table.proxy(1).await);
+    first.ok(&insert([doc! { "_id": 1 }])).await;
+    let [hit, miss] = [1, 2].map(|id| Session::new().retryable(delete(doc! { "_id": id }, 1)));
+    first.ok(&hit).await;
+    first.ok(&miss).await;
+    cluster.proxies[0].pause();
+    assert_eq!(number(&second.ok(&hit).await, "n"), 1);
+    assert_eq!(codes(&second.run(&miss).await), [217]);
+    cluster.proxies[0].kill();
+    eventually("it is known to be dead", || async {
+        codes(&table.proxy(1).await.run(&miss).await).is_empty()
+    })
+    .await;
+    assert_eq!(number(&second.ok(&miss).await, "n"), 0);
+}

@@ -71,7 +71,7 @@ impl Session {
 
     /// Goes past any numbers that a proxy has reserved.
     pub fn skip_ahead(&mut self) {
-        self.txn += 1000;
+        self.txn += 10_000;
     }
 
     /// `command` in the transaction that it `starts`, or else in the latest one.

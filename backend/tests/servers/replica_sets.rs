@@ -57,7 +57,7 @@ async fn nothing_is_sent_in_a_tenure_that_a_restart_or_an_election_has_ended() {
         let current = async || member.shard.primary().await.map(Tenure::of);
         let write = async |tenure: &Tenure| tenure.send(&Login::own(), &insert.clone().into(), None).await;
         let first = eventually_ok("it has a primary", current).await;
-        write(&first).await.unwrap();
+        assert!(write(&first).await.unwrap().flag("ok"));
         if deployment.set.is_some() {
             member
                 .shard
@@ -69,7 +69,7 @@ async fn nothing_is_sent_in_a_tenure_that_a_restart_or_an_election_has_ended() {
         }
         eventually("the next tenure takes a write", || async {
             let Ok(next) = current().await else { return false };
-            next.reign != first.reign && write(&next).await.is_ok()
+            next.reign != first.reign && write(&next).await.is_ok_and(|reply| reply.flag("ok"))
         })
         .await;
         assert!(matches!(write(&first).await, Err(SendError::NotSent(_))));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use shardgate_backend::{ReadPreference, SendError, Server, Tenure};
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Id, Result, doc};
+use shardgate_protocol::{Builder, Code, Command, Doc, Document, Error, Result};
 use tokio::time::{Instant, sleep};
 
 use super::Request;
@@ -88,19 +88,19 @@ impl Request {
         }
     }
 
-    /// Sends a write that rests on an earlier one of `tenure`, once, under `session` in place of the client's.
+    /// Sends a write that rests on an earlier one of `tenure`, once. `own` fields replace the client's.
     pub async fn write_during(
         &self,
         tenure: &Tenure,
         ticket: &Ticket,
         shard: &ShardName,
         mut command: Command,
-        session: Option<Id>,
+        own: Doc<'_>,
     ) -> Result<Document, SendError> {
         self.note_reached(shard);
         command.body = self.shared_fields(command.body.doc()).map_err(SendError::NotSent)?.finish();
-        if let Some(id) = session {
-            command.body = command.body.with("lsid", doc! { "id" => id });
+        for field in own {
+            command.body = command.body.with(field.key(), field.value);
         }
         let reply = tenure.send(&self.login, &command, Some(&ticket.pin())).await?;
         self.note_time(reply.doc());

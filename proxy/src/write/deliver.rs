@@ -1,17 +1,14 @@
 //! Gets one part of a batch to one shard, so that each of its statements runs there at most once.
 
-use std::time::Instant;
-
-use shardgate_backend::{SendError, Shard, Tenure};
+use shardgate_backend::SendError;
 use shardgate_config_store::catalog::ShardName;
-use shardgate_protocol::{Code, Document, Result};
+use shardgate_protocol::{Code, Doc, Document, Result};
 
 use super::Write;
-use super::batch::{self, Part};
+use super::batch::Part;
 use super::outcome::Outcome;
 use super::retry::{self, Retry};
 use super::share::{self, Shared};
-use super::statement::Op;
 use crate::gate::Ticket;
 
 /// How often a part goes again where that can't make it run twice.
@@ -53,50 +50,6 @@ impl Write<'_> {
         }
     }
 
-    /// For a write that some send may share on a replica set. This one may if it has a `key`.
-    async fn deliver_by_name(
-        self,
-        retry: &Retry,
-        ticket: &Ticket,
-        shard: &ShardName,
-        backend: &Shard,
-        part: &Part,
-        key: Option<share::Key>,
-    ) -> Result<Outcome> {
-        let request = self.request;
-        let is_new = self.batch.op != Op::Insert && !retry.is_introduced(request, shard);
-        let presence = key.as_ref().map(|key| request.proxy.writes.shared.crowds.join(key, Instant::now()));
-        let is_crowded = presence.as_ref().is_some_and(|presence| presence.is_crowded);
-        let mut _flight = None;
-        if is_crowded && !is_new && !retry.is_named(request, backend.primary().await?.reign()) {
-            match share::offer(self, ticket, key, part).await {
-                Shared::Done(outcome) => return outcome,
-                Shared::Alone(flight) => _flight = flight,
-            }
-        }
-        retry.note_sent();
-        resending(|| async move {
-            let tenure = Tenure::of(backend.primary().await?);
-            let via = retry.shared_name(request, ticket, shard, &tenure, !is_crowded).await?;
-            let command = match via {
-                None => self.batch.command(part, Some(retry.txn)),
-                Some(via) => {
-                    let (options, numbers) =
-                        (self.batch.options.without(&[]), (via.txn, vec![via.statement]));
-                    batch::command(self.batch.op, options, true, vec![part[0].1.clone()], Some(numbers))
-                }
-            };
-            let reply =
-                request.write_during(&tenure, ticket, shard, command, via.map(|via| via.session)).await?;
-            let outcome = self.read(&retry::unless_forgotten(reply, via)?, part)?;
-            if is_new && via.is_none() {
-                retry.introduce(request, ticket, shard);
-            }
-            Ok(outcome)
-        })
-        .await
-    }
-
     /// On a standalone, only the send that holds the claim may run. A restart may have undone that.
     async fn transmit_claimed(
         self,
@@ -111,7 +64,7 @@ impl Write<'_> {
             retry.note_sent();
             match self
                 .request
-                .write_during(&tenure, ticket, shard, self.batch.command(part, None), None)
+                .write_during(&tenure, ticket, shard, self.batch.command(part, None), Doc::EMPTY)
                 .await
             {
                 Err(SendError::NotSent(error))
@@ -139,7 +92,7 @@ impl Write<'_> {
 }
 
 /// A replica set knows the statements that it has run, so they can go again after an election.
-async fn resending<F: Future<Output = Result<Outcome>>>(send: impl Fn() -> F) -> Result<Outcome> {
+pub(super) async fn resending<F: Future<Output = Result<Outcome>>>(send: impl Fn() -> F) -> Result<Outcome> {
     let mut resends = 0..RESENDS;
     loop {
         let result = send().await;

@@ -9,6 +9,7 @@ mod attempt;
 mod batch;
 mod bulk;
 mod by_id;
+mod by_name;
 mod collision;
 mod deliver;
 mod effect;

@@ -29,6 +29,7 @@ use shardgate_protocol::{Code, Document, Error, Id, Result, doc};
 use smallvec::SmallVec;
 use tokio::time::{sleep, timeout};
 
+pub(super) use naming::Company;
 pub(super) use recall::{probe_all, recall, recall_on, unless_forgotten};
 use reservation::Reservation;
 pub(crate) use sessions::Sessions;
@@ -236,7 +237,11 @@ impl Retry {
         // What failed for the first send may have worked for this one.
         let is_whole =
             |first: &Document| first.flag("ok") && !first.has("writeErrors") && !first.flag("nErrors");
-        Box::pin(reply_of(request, &rival)).await.filter(|first| !sent || is_whole(first)).map_or(reply, Ok)
+        Box::pin(outlast(request, &rival))
+            .await
+            .unwrap_or(None)
+            .filter(|first| !sent || is_whole(first))
+            .map_or(reply, Ok)
     }
 
     fn too_old(&self) -> Error {
@@ -247,7 +252,7 @@ impl Retry {
 }
 
 /// Waits for the send that made `claim` to end, and returns its reply if its proxy still has that.
-async fn reply_of(request: &Request, claim: &Claim) -> Option<Document> {
+pub(super) async fn outlast(request: &Request, claim: &Claim) -> Result<Option<Document>> {
     let proxy = &request.proxy;
     let question = doc! { "firstReply" => claim.session.0, "token" => claim.token };
     loop {
@@ -255,12 +260,17 @@ async fn reply_of(request: &Request, claim: &Claim) -> Option<Document> {
             proxy.writes.sessions.answer(question.doc())
         } else {
             let asked = proxy.membership.ask(claim.member, Question::Command(question.clone()));
-            let Ok(Ok(Some(Answer::Reply(answer)))) = timeout(ASK_LIMIT, asked).await else { return None };
-            answer
+            match timeout(ASK_LIMIT, asked).await {
+                Ok(Ok(Some(Answer::Reply(answer)))) => answer,
+                // A member that has left has nothing running.
+                Ok(Ok(None)) => return Ok(None),
+                _ => return Err(outcome_unknown()),
+            }
         };
-        if !answer.flag("running") || request.check_time().is_err() {
-            return answer.get_doc("reply").map(|reply| answer.share(reply));
+        if !answer.flag("running") {
+            return Ok(answer.get_doc("reply").map(|reply| answer.share(reply)));
         }
+        request.check_time()?;
         sleep(ASK_AGAIN).await;
     }
 }

@@ -4,7 +4,7 @@
 //! decides: its own name, or a statement's of a shared command. A session that has nobody to share with
 //! reserves its next numbers for their own names, and those need no claim.
 
-use shardgate_backend::records::claims::{Claim, Via};
+use shardgate_backend::records::claims::{self, Claim, Via};
 use shardgate_backend::{Reign, Tenure};
 use shardgate_config_store::catalog::{Feature, ShardName};
 use shardgate_protocol::Result;
@@ -13,44 +13,76 @@ use super::{Reservation, Retry};
 use crate::Request;
 use crate::gate::Ticket;
 
+/// What a write that goes alone knows of its session's prospects.
+#[derive(Clone, Copy)]
+pub(in crate::write) enum Company {
+    None,
+    Crowd,
+    /// It left with a crowd in vain, perhaps for a reservation that this proxy doesn't know of.
+    Refused,
+}
+
+/// What a write goes by for the rest of a tenure.
+#[derive(Default)]
+pub(in crate::write) struct Name {
+    /// Absent if that is its own name.
+    pub via: Option<Via>,
+    /// The claim of another send, which chose it.
+    pub rival: Option<Claim>,
+}
+
 impl Retry {
-    /// Whether a bid for a shared name would come too late.
-    pub fn is_named(&self, request: &Request, reign: Reign) -> bool {
-        !self.state.lock().held.is_empty() || self.is_reserved(request, reign)
+    pub fn holds_claim(&self) -> bool {
+        !self.state.lock().held.is_empty()
     }
 
-    fn is_reserved(&self, request: &Request, reign: Reign) -> bool {
+    pub fn is_reserved(&self, request: &Request, reign: Reign) -> bool {
         request.proxy.writes.sessions.is_reserved(&self.session, reign, self.txn)
     }
 
-    /// The name that the write has for the rest of `tenure`, unless that is its own. `alone` says that the
-    /// session's next writes are unlikely to find company.
-    pub async fn shared_name(
+    pub async fn name(
         &self,
         request: &Request,
         ticket: &Ticket,
         shard: &ShardName,
         tenure: &Tenure,
-        alone: bool,
-    ) -> Result<Option<Via>> {
+        company: Company,
+    ) -> Result<Name> {
         if let Some(held) =
             self.state.lock().held.iter().find(|it| it.shard == *shard && it.reign == tenure.reign)
         {
-            return Ok(held.via);
+            return Ok(Name { via: held.via, rival: None });
         }
-        if self.is_reserved(request, tenure.reign) {
-            return Ok(None);
+        match self.is_reserved(request, tenure.reign) {
+            true => Ok(Name::default()),
+            false => Box::pin(self.claim_name(request, ticket, shard, tenure, company)).await,
         }
+    }
+
+    async fn claim_name(
+        &self,
+        request: &Request,
+        ticket: &Ticket,
+        shard: &ShardName,
+        tenure: &Tenure,
+        company: Company,
+    ) -> Result<Name> {
         let sessions = &request.proxy.writes.sessions;
-        let reserves = alone && ticket.catalog().marks.allow(Feature::Reservations);
-        let reservation = reserves.then(|| sessions.next_reservation(&self.session, tenure.reign, self.txn));
+        let reservation = match company {
+            _ if !ticket.catalog().marks.allow(Feature::Reservations) => None,
+            Company::None => Some(sessions.next_reservation(&self.session, tenure.reign, self.txn)),
+            Company::Crowd => None,
+            Company::Refused => (claims::find(&tenure.server, &self.session).await?)
+                .and_then(|standing| standing.until.filter(|until| *until > self.txn))
+                .map(|until| Reservation::of(tenure.reign, self.txn..=until)),
+        };
+        self.list(request);
         let bid = Claim { until: reservation.as_ref().map(Reservation::until), ..self.bid(request) };
-        let standing =
-            Box::pin(self.claim(request, ticket, shard, &tenure.server, bid.clone(), false)).await?;
+        let standing = self.claim(request, ticket, shard, &tenure.server, bid.clone(), false).await?;
         if let Some(reservation) = reservation.filter(|_| standing == bid) {
             sessions.reserve(&self.session, reservation);
         }
-        Ok(standing.via)
+        Ok(Name { via: standing.via, rival: (standing.token != self.token).then_some(standing) })
     }
 
     /// Whether `shard` has taken an earlier number of the session since updates could be shared. Until
@@ -59,10 +91,8 @@ impl Retry {
         request.proxy.writes.sessions.is_introduced(&self.session, shard, self.txn)
     }
 
-    /// For a write that `shard` has taken under its own name.
-    pub fn introduce(&self, request: &Request, ticket: &Ticket, shard: &ShardName) {
-        if ticket.catalog().marks.allow(Feature::SharedUpdates) {
-            request.proxy.writes.sessions.introduce(&self.session, shard, self.txn);
-        }
+    /// For a write that `shard` has taken under its own name, by a catalog that allows shared updates.
+    pub fn introduce(&self, request: &Request, shard: &ShardName) {
+        request.proxy.writes.sessions.introduce(&self.session, shard, self.txn);
     }
 }

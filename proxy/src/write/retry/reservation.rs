@@ -25,7 +25,10 @@ impl Reservation {
         let grown = previous
             .filter(|it| it.made.elapsed() < TRUSTED_FOR && txn - it.until() <= it.length())
             .map_or(0, |it| 2 * it.length());
-        let numbers = txn..=txn.saturating_add(grown.clamp(*NUMBERS.start(), *NUMBERS.end()));
+        Reservation::of(reign, txn..=txn.saturating_add(grown.clamp(*NUMBERS.start(), *NUMBERS.end())))
+    }
+
+    pub fn of(reign: Reign, numbers: RangeInclusive<i64>) -> Reservation {
         Reservation { numbers, reign, made: Instant::now() }
     }
 

@@ -20,6 +20,7 @@ use shardgate_protocol::{Error, Result};
 use tracing::warn;
 
 pub(super) use key::{Key, suits};
+pub(super) use named::Late;
 pub(super) use singles::{Shared, offer};
 
 use crate::Request;
