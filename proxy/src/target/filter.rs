@@ -12,6 +12,12 @@ pub(super) fn keys(pattern: &KeyPattern, filter: Doc<'_>, collated: bool) -> Key
     Conditions { fields: pattern.fields(), values: vec![None; pattern.fields().len()], collated }.keys(filter)
 }
 
+/// The keys whose first field can equal `value`.
+pub(super) fn starting_with(pattern: &KeyPattern, value: Value<'_>, collated: bool) -> KeySet {
+    let conditions = Conditions { fields: pattern.fields(), values: Vec::new(), collated };
+    conditions.matching(0, value).map_or_else(KeySet::all, KeySet::from_iter)
+}
+
 /// What each key field may be, as sets of single encoded values; `None` is anything.
 struct Conditions<'a> {
     fields: &'a [KeyField],

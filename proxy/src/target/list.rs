@@ -2,7 +2,8 @@
 
 use shardgate_protocol::{Array, Doc, Document, Kind, doc};
 
-use super::{Route, keys};
+use super::filter::starting_with;
+use super::{Route, is_collated};
 
 /// With fewer values, a shard's wasted look-ups cost less than the dealing.
 const LONG: usize = 32;
@@ -18,14 +19,14 @@ impl Route {
         if filter.iter().filter(|field| field.name == path.as_bytes()).count() > 1 {
             return None;
         }
+        let collated = is_collated(collection, collation);
         let mut hands = vec![Array::new(); self.targets.len()];
         for value in list.values() {
             // A shard may have an error to report about any other kind.
             let is_plain = value.kind().is_number()
                 || matches!(value.kind(), Kind::String | Kind::ObjectId | Kind::Binary | Kind::Date);
-            let owners = is_plain.then(|| {
-                collection.chunks.owners_of(&keys(collection, doc! { path => value }.doc(), collation))
-            });
+            let keys = is_plain.then(|| starting_with(&collection.key, value, collated));
+            let owners = keys.map(|keys| collection.chunks.owners_of(&keys));
             for (hand, target) in hands.iter_mut().zip(&self.targets) {
                 if owners.as_ref().is_none_or(|owners| owners.contains(&target.shard)) {
                     hand.push(value);
