@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shardgate_backend::Shard;
+use shardgate_backend::records::durable;
 use shardgate_protocol::{
     Code, Document, Error, INTERNAL_DB, Id, MAX_DOCUMENT_BYTES, Namespace, Result, doc,
 };
@@ -73,11 +74,11 @@ impl Temporary {
         if rows.is_empty() {
             return Ok(());
         }
-        // After an election, the new primary must have every row.
-        let concern = doc! { "w" => "majority", "j" => false };
+        // After an election, the new primary must have every row. Before 8.0, a majority that doesn't
+        // ask for the journal waits for its next flush, which is every 100 ms.
         let name = self.namespace.collection();
         let insert =
-            doc! { "insert" => name, "documents" => rows, "writeConcern" => concern, "$db" => INTERNAL_DB };
+            doc! { "insert" => name, "documents" => rows, "writeConcern" => durable(), "$db" => INTERNAL_DB };
         self.shard
             .write(insert)
             .await
