@@ -18,6 +18,22 @@ const VALUES: i32 = 24;
 const STEADY: i32 = 1000;
 
 #[tokio::test]
+async fn a_batch_by_id_claims_once_what_a_proxy_that_has_stopped_wrote() {
+    let cluster = cluster!().separate(1, 2, 1).start().await;
+    let spread = Spread::new(&cluster, "reloaded").await;
+    let document = |id: i32| doc! { "_id": id, "k": id * 4 };
+    let loader = spread.through(1).await;
+    for id in 0..50 {
+        loader.insert_one(document(id)).await.unwrap();
+    }
+    cluster.proxies[1].terminate().await;
+    let replace = |id: i32| doc! { "q": { "_id": id }, "u": document(id), "upsert": true };
+    let batch = doc! { "update": "c", "updates": Vec::from_iter((0..50).map(replace)) };
+    assert_eq!(spread.db.run_command(batch).await.unwrap().get_i32("n").unwrap(), 50);
+    assert_eq!(cluster.proxies[0].metric("shardgate_index_claims_total", &[]).await, 50.0);
+}
+
+#[tokio::test]
 async fn a_value_that_one_proxy_freed_is_free_through_another_without_the_config_store() {
     let cluster = cluster!().separate(1, 2, 1).start().await;
     let spread = Spread::new(&cluster, "freed").await;

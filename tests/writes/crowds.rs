@@ -203,7 +203,8 @@ async fn a_write_concern_is_awaited_past_the_time_limit_of_a_shared_command() {
         for (id, reply) in ids.into_iter().zip(replies) {
             let found = other.find(doc! { "_id": id, "n": 1 }).await.len() as i64;
             assert_eq!([found, number(&reply, "nModified")], [i64::from(id % 4 != 0); 2], "{reply}");
-            assert!(found == 0 || codes(&reply) == [64], "{reply}");
+            // One that changes nothing waits only for what was written before it, which may be nothing.
+            assert!(codes(&reply) == [64] || (found == 0 && codes(&reply).is_empty()), "{reply}");
         }
         if crowd.has_shared().await {
             break;

@@ -43,7 +43,7 @@ pub async fn write(server: &Server, member: Id, ended: &Ended) -> Result<()> {
 }
 
 pub async fn read(server: &Server, member: Id) -> Result<Ended> {
-    let reply = server.run_urgently(find_here(LEASES, member)).await?;
+    let reply = server.run(find_here(LEASES, member)).await?;
     let Some(record) = cursor::first(&reply) else { return Ok(Ended::default()) };
     check_format(LEASES, record)?;
     let numbers = |all: Doc<'_>| all.values().map(|number| number.as_i64()).collect::<Option<_>>();

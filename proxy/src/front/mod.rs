@@ -34,9 +34,14 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// Serves clients until the proxy has drained. Their connections close with this future.
 pub(crate) async fn serve(proxy: &Arc<Proxy>, listener: &TcpListener) {
+    let stop = async {
+        drained(proxy).await;
+        // Any later, and a request that was cut off would pass for one that has ended.
+        crate::index::publish_everywhere(proxy).await;
+    };
     tokio::select! {
         () = accept(proxy, listener) => {}
-        () = drained(proxy) => {}
+        () = stop => {}
     }
 }
 

@@ -92,6 +92,11 @@ impl Guard<'_> {
         obstacles: &mut Vec<(usize, Obstacle)>,
     ) -> Result<Vec<(Option<Id>, Entry)>> {
         // Whether a write has ended is asked before its document is read, or it could end in between.
+        wait::inquire(
+            &self.request.proxy,
+            Vec::from_iter(standing.values().filter_map(|entry| entry.pending)),
+        )
+        .await;
         let running: HashSet<_> = (standing.values().filter_map(|entry| entry.pending))
             .filter(|other| *other != lease.claimant && !wait::has_ended(&self.request.proxy, *other))
             .collect();

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::future::join_all;
 use parking_lot::Mutex;
 use shardgate_backend::records::entries::Claimant;
 use shardgate_backend::records::leases::{self, Ended};
@@ -22,14 +23,15 @@ use crate::Proxy;
 /// Lets one record tell of many writes.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(10);
 const PUBLISH_WITHIN: Duration = Duration::from_secs(1);
-/// The shard that has the record may go down or be removed.
-const PUBLISH_AGAIN: Duration = Duration::from_secs(30);
+const PUBLISH_EVERYWHERE: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Leases {
     book: Mutex<Book>,
     news: Notify,
+    /// Some entry names one of them.
+    has_named: AtomicBool,
 }
 
 #[derive(Default)]
@@ -94,6 +96,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.leases.book.lock().running.remove(&self.claimant.number);
         if *self.is_named.get_mut() {
+            self.leases.has_named.store(true, Relaxed);
             self.leases.news.notify_one();
         }
     }
@@ -102,21 +105,38 @@ impl Drop for Lease {
 /// Keeps a record of the ended leases on a shard, so that other proxies can tell without the config store.
 pub(crate) async fn publish(proxy: &Proxy) {
     let (own, mut home) = (&proxy.indexes.leases, 0);
-    own.news.notified().await;
-    loop {
-        sleep(PUBLISH_PAUSE).await;
-        let servers = primaries(proxy);
-        for _ in &servers {
-            let (server, ended) = (&servers[home % servers.len()], own.ended());
-            if let Ok(Ok(())) =
-                timeout(PUBLISH_WITHIN, leases::write(server, proxy.membership.id(), &ended)).await
-            {
-                break;
+    let at_home = async {
+        loop {
+            own.news.notified().await;
+            sleep(PUBLISH_PAUSE).await;
+            let servers = primaries(proxy);
+            for _ in &servers {
+                if publish_on(proxy, &servers[home % servers.len()]).await {
+                    break;
+                }
+                home += 1;
             }
-            home += 1;
         }
-        let _ = timeout(PUBLISH_AGAIN, own.news.notified()).await;
+    };
+    let everywhere = async {
+        loop {
+            sleep(PUBLISH_EVERYWHERE).await;
+            publish_everywhere(proxy).await;
+        }
+    };
+    tokio::join!(at_home, everywhere);
+}
+
+/// So that the record outlasts any one shard, and its proxy.
+pub(crate) async fn publish_everywhere(proxy: &Proxy) {
+    if proxy.indexes.leases.has_named.load(Relaxed) {
+        join_all(Vec::from_iter(primaries(proxy).iter().map(|server| publish_on(proxy, server)))).await;
     }
+}
+
+async fn publish_on(proxy: &Proxy, server: &Server) -> bool {
+    let ended = proxy.indexes.leases.ended();
+    matches!(timeout(PUBLISH_WITHIN, leases::write(server, proxy.membership.id(), &ended)).await, Ok(Ok(())))
 }
 
 /// Those of the shards that have one now.

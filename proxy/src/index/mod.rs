@@ -26,7 +26,7 @@ use shardgate_protocol::Id;
 pub(crate) use commands::{COMMANDS, answer, on_one_shard, present};
 pub(crate) use guard::{Grant, Guard};
 pub(crate) use journal::Journal;
-pub(crate) use lease::{Lease, publish};
+pub(crate) use lease::{Lease, publish, publish_everywhere};
 pub(crate) use lookup::{explained, may_narrow, narrow};
 pub(crate) use wait::Wait;
 

@@ -3,14 +3,16 @@
 //! Hold no ticket meanwhile. That write may be a key change, which waits for the migrator, which
 //! may be waiting for tickets.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
+use futures::future::join_all;
 use shardgate_backend::records::entries::Claimant;
 use shardgate_backend::records::leases::{self, Ended};
 use shardgate_config_store::question::{Answer, Question};
 use shardgate_protocol::{Code, Error, Id, Result, doc};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::lease;
@@ -36,9 +38,6 @@ impl Wait {
         let (proxy, waited) = (&request.proxy, self.since.get_or_insert_with(Instant::now).elapsed());
         proxy.metrics.indexes.waits.inc();
         request.check_time()?;
-        if read_about(proxy, other).await {
-            return Ok(());
-        }
         if waited >= ASK_AFTER {
             if ask_about(proxy, other).await {
                 return Ok(());
@@ -72,17 +71,42 @@ pub(super) fn has_ended(proxy: &Proxy, other: Claimant) -> bool {
         || proxy.indexes.answered.lock().contains(&other)
 }
 
-/// Looks for news of the write on every shard, since any may have its member's latest record.
-async fn read_about(proxy: &Proxy, other: Claimant) -> bool {
-    if other.member == proxy.membership.id() {
-        return false;
+/// Brings what [`has_ended`] knows of these writes up to date.
+pub(super) async fn inquire(proxy: &Arc<Proxy>, writes: Vec<Claimant>) {
+    let mut latest = HashMap::new();
+    for write in writes.into_iter().filter(|it| it.member != proxy.membership.id() && !has_ended(proxy, *it))
+    {
+        latest
+            .entry(write.member)
+            .and_modify(|known: &mut i64| *known = write.number.max(*known))
+            .or_insert(write.number);
     }
+    let each = latest.into_iter().map(|(member, number)| async move {
+        let other = Claimant { member, number };
+        // One that has left won't write its record again.
+        if !read_about(proxy, other).await && !proxy.gate.catalog().members.contains_key(&member) {
+            ask_about(proxy, other).await;
+        }
+    });
+    join_all(Vec::from_iter(each)).await;
+}
+
+/// Any shard may have the member's latest record. What a slow one says is in time for the next attempt.
+async fn read_about(proxy: &Arc<Proxy>, other: Claimant) -> bool {
     let servers = lease::primaries(proxy);
-    let mut reads: FuturesUnordered<_> =
-        servers.iter().map(|server| leases::read(server, other.member)).collect();
-    let until = Instant::now() + ASK_WITHIN;
-    while let Ok(Some(read)) = timeout_at(until, reads.next()).await {
-        read.into_iter().for_each(|ended| learn(proxy, other.member, &ended));
+    let (sender, mut answers) = mpsc::channel(servers.len().max(1));
+    for server in servers {
+        let (learner, sender) = (proxy.clone(), sender.clone());
+        proxy.spawn(async move {
+            if let Ok(Ok(ended)) = timeout(ASK_WITHIN, leases::read(&server, other.member)).await {
+                learn(&learner, other.member, &ended);
+                let _ = sender.try_send(());
+            }
+        });
+    }
+    drop(sender);
+    let until = Instant::now() + ASK_AFTER;
+    while let Ok(Some(())) = timeout_at(until, answers.recv()).await {
         if has_ended(proxy, other) {
             return true;
         }

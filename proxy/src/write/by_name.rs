@@ -7,7 +7,7 @@ use shardgate_backend::records::claims::Via;
 use shardgate_backend::{Shard, Tenure};
 use shardgate_config_store::catalog::{Feature, ShardName};
 use shardgate_protocol::{Doc, Result, doc};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Write;
 use super::batch::{self, Part};
@@ -19,8 +19,10 @@ use super::statement::Op;
 use crate::gate::Ticket;
 
 /// A statement that waits for a transaction keeps its session from all others. So under a shared one it
-/// takes turns, of this many milliseconds.
-const TURNS: [i32; 6] = [50, 50, 100, 200, 400, 1600];
+/// takes turns, of this many milliseconds. The last doubles each time round, in case it needs that long.
+const TURNS: [usize; 6] = [50, 50, 100, 200, 400, 1600];
+/// The other send may be waiting for this one's ticket or index claims.
+const RIVAL_ENDS_WITHIN: Duration = Duration::from_secs(5);
 const BETWEEN_TURNS: Duration = Duration::from_millis(20);
 
 impl Write<'_> {
@@ -63,7 +65,8 @@ impl Write<'_> {
             // A shard has no record of a statement that changed nothing, so another send could yet run it.
             let changed = if self.batch.op == Op::Update { outcome.modified } else { outcome.n };
             if let Some(rival) = name.rival.as_ref().filter(|_| changed == 0 && !outcome.was_interrupted()) {
-                Box::pin(retry::outlast(request, rival)).await?;
+                let ended = Box::pin(timeout(RIVAL_ENDS_WITHIN, retry::outlast(request, rival))).await;
+                ended.map_err(|_| retry::outcome_unknown())??;
                 outcome = Box::pin(send()).await?;
             }
             if is_new && name.via.is_none() {
@@ -72,6 +75,13 @@ impl Write<'_> {
             Ok(outcome)
         })
         .await
+    }
+
+    fn turn(self, number: usize) -> usize {
+        let (round, place) = (number / TURNS.len(), number % TURNS.len());
+        let turn = TURNS[place] << if place == TURNS.len() - 1 { round.min(10) } else { 0 };
+        let left = self.request.deadline.map(|at| at.duration_since(tokio::time::Instant::now()).as_millis());
+        left.map_or(turn, |left| turn.min(left as usize + 1))
     }
 
     async fn send_in_turns(
@@ -84,7 +94,7 @@ impl Write<'_> {
     ) -> Result<Outcome> {
         let (options, numbers) = (self.batch.options.without(&[]), (via.txn, vec![via.statement]));
         let command = batch::command(self.batch.op, options, true, vec![part[0].1.clone()], Some(numbers));
-        let mut turns = TURNS.into_iter().cycle();
+        let mut turns = (0..).map(|turn| self.turn(turn));
         let mut limit = turns.next();
         loop {
             let own = doc! { "lsid" => doc! { "id" => via.session }, "maxTimeMS" => limit };

@@ -275,7 +275,7 @@ pub(super) async fn outlast(request: &Request, claim: &Claim) -> Result<Option<D
     }
 }
 
-fn outcome_unknown() -> Error {
+pub(super) fn outcome_unknown() -> Error {
     let message = "this write was sent before and its result is lost, so whether it was applied is unknown; \
                    it has not been run again";
     Error::new(Code::INCOMPLETE_TRANSACTION_HISTORY, message)
