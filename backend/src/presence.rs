@@ -11,6 +11,8 @@ use crate::{ReadPreference, Server, app_name};
 pub struct Presence {
     /// Idle ones included.
     pub connections: usize,
+    /// Those of them whose request is waiting for a lock or for another write.
+    pub blocked: usize,
     /// The `lsid` (`id` and `uid`) of each transaction that the member has open.
     pub transactions: Vec<Document>,
 }
@@ -20,6 +22,8 @@ impl Server {
         let mut presence = Presence::default();
         for entry in self.current(doc! { "appName" => app_name(member) }).await? {
             presence.connections += usize::from(entry.get_str("type") != Some("idleSession"));
+            presence.blocked +=
+                usize::from(entry.flag("waitingForLock") || entry.get_i64("writeConflicts") > Some(0));
             if let (true, Some(lsid)) = (entry.has("transaction"), entry.get_doc("lsid")) {
                 presence.transactions.push(lsid.to_document());
             }
@@ -59,7 +63,7 @@ impl Server {
             [
                 doc! { "$currentOp" => doc! { "allUsers" => true, "idleConnections" => true, "idleSessions" => true } },
                 doc! { "$match" => filter },
-                doc! { "$project" => doc! { "type" => 1, "appName" => 1, "lsid" => 1, "transaction.parameters.txnNumber" => 1 } },
+                doc! { "$project" => doc! { "type" => 1, "appName" => 1, "lsid" => 1, "waitingForLock" => 1, "writeConflicts" => 1, "transaction.parameters.txnNumber" => 1 } },
             ],
         );
         command.put("cursor", doc! { "batchSize" => i32::MAX });

@@ -154,6 +154,10 @@ async fn check_gone(server: &Server, member: Id) -> Result<Vec<Document>> {
     if presence.connections == 0 {
         return Ok(presence.transactions);
     }
+    // A dead member's last requests may be waiting for its own transactions. A live one has a monitor too.
+    if presence.blocked == presence.connections {
+        server.abort_transactions(&presence.transactions).await?;
+    }
     let message = format!(
         "server {} of shard {} still has connections from it; if it is paused or cut off, resume or kill it",
         server.address(),

@@ -132,3 +132,29 @@ async fn a_resend_that_changes_nothing_is_answered_only_once_its_first_send_can_
     .await;
     assert_eq!(number(&second.ok(&miss).await, "n"), 0);
 }
+
+#[tokio::test]
+async fn a_dead_proxy_is_fenced_though_its_last_write_waits_for_its_own_transaction() {
+    let cluster = cluster!().replica_sets(1).separate(1, 2, 1).start().await;
+    let table = Table::by_k(&cluster).await;
+    let admin = cluster.shards[0].client().await.database("admin");
+    admin.run_command(doc! { "setParameter": 1, "transactionLifetimeLimitSeconds": 3600 }).await.unwrap();
+    let (mut holder, mut waiter) = (table.proxy(1).await, table.proxy(1).await);
+    holder.ok(&insert([doc! { "_id": 1, "k": 1 }])).await;
+    let write = increment(doc! { "k": 1 });
+    holder.ok(&Session::new().transactional(write.clone(), true)).await;
+    let waits = eventually("the write waits", || async {
+        let waiting = doc! { "currentOp": 1, "ns": &table.namespace, "writeConflicts": { "$gt": 0 } };
+        !admin.run_command(waiting).await.unwrap().get_array("inprog").unwrap().is_empty()
+    });
+    tokio::select! {
+        reply = waiter.run(&write) => panic!("it didn't wait: {reply}"),
+        () = waits => cluster.proxies[1].kill(),
+    }
+    let mut other = table.proxy(0).await;
+    eventually("the write has run", || async { table.proxy(0).await.find(doc! { "n": 1 }).await.len() == 1 })
+        .await;
+    let to_s1 = doc! { "moveChunk": &table.namespace, "find": { "k": 1 }, "to": "s1" };
+    cluster.proxies[0].client().await.database("admin").run_command(to_s1).await.unwrap();
+    assert_eq!(other.find(doc! {}).await, [doc! { "_id": 1, "k": 1, "n": 1 }]);
+}
