@@ -6,8 +6,9 @@ mod clients;
 mod config_store;
 mod history;
 mod nemesis;
+mod throng;
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
@@ -28,7 +29,7 @@ const COPIES_GONE_WITHIN: Duration = Duration::from_secs(30);
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_request_fails_while_ranges_move_constantly() {
-    run(builder().separate(1, 2, 1).start().await, false).await;
+    run(&builder().separate(1, 2, 1).start().await, false).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -37,13 +38,23 @@ async fn standalones_lose_nothing() {
     let cluster = builder().shards(1).spares(1).separate(3, 2, 2).relayed().start().await;
     cluster.shards[1].client().await.database("legacy").collection("c").insert_one(doc! {}).await.unwrap();
     cluster.add_shard(1).await;
-    run(cluster, true).await;
+    run(&cluster, true).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn replica_sets_lose_nothing() {
     let members = size_from_env("SHARDGATE_FAULT_MEMBERS", 1) as usize;
-    run(builder().replica_sets(members).separate(3, 2, 2).relayed().auth().tls().start().await, true).await;
+    let cluster = builder().replica_sets(members).separate(3, 2, 2).relayed().auth().tls().start().await;
+    if !is_timed() {
+        return run(&cluster, true).await;
+    }
+    throng::load(&cluster).await;
+    let stop = AtomicBool::new(false);
+    let others = async {
+        run(&cluster, true).await;
+        stop.store(true, SeqCst);
+    };
+    tokio::join!(others, throng::run(&cluster, &stop));
 }
 
 /// `SHARDGATE_FAULT_BINARY` names a build that a long run keeps to while the tree changes.
@@ -56,16 +67,16 @@ fn is_timed() -> bool {
     std::env::var("SHARDGATE_FAULT_SECONDS").is_ok()
 }
 
-async fn run(cluster: Cluster, faults: bool) {
+async fn run(cluster: &Cluster, faults: bool) {
     let mut rng = StdRng::seed_from_u64(seed());
     let workloads = [
-        Workload::load(&cluster, Layout::Ranged).await,
-        Workload::load(&cluster, Layout::Hashed).await,
-        Workload::load(&cluster, Layout::Whole).await,
+        Workload::load(cluster, Layout::Ranged).await,
+        Workload::load(cluster, Layout::Hashed).await,
+        Workload::load(cluster, Layout::Whole).await,
     ];
     let mut clients = JoinSet::new();
     for workload in &workloads {
-        workload.start(&cluster, &mut clients, &mut rng).await;
+        workload.start(cluster, &mut clients, &mut rng).await;
     }
 
     let until = Instant::now() + Duration::from_secs(size_from_env("SHARDGATE_FAULT_SECONDS", 6));
@@ -74,7 +85,7 @@ async fn run(cluster: Cluster, faults: bool) {
     let has_moved = || faults || workloads.iter().all(|workload| workload.moves.load(SeqCst) >= LEAST_MOVES);
     while (Instant::now() < until || (!has_moved() && until.elapsed() < PATIENCE)) && is_sound() {
         if faults {
-            nemesis::strike(&cluster, &mut rng, &workloads.each_ref().map(|it| &it.history)).await;
+            nemesis::strike(cluster, &mut rng, &workloads.each_ref().map(|it| &it.history)).await;
         }
         tokio::time::sleep(Duration::from_millis(rng.random_range(300..2500))).await;
     }
